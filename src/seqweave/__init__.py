@@ -1,0 +1,41 @@
+"""Exact context-parallel attention for PyTorch."""
+
+from seqweave.attention import Attention, Joint, attention
+from seqweave.backends.protocol import Backend
+from seqweave.backends.registry import available_backends, register_backend
+from seqweave.errors import CommunicationError, RankMismatchError
+from seqweave.planning.config import ContextParallelConfig
+from seqweave.planning.layouts import Layout
+from seqweave.planning.masks import (
+    BlockSparse,
+    Causal,
+    Documents,
+    KeyPadding,
+    MaskFunction,
+    SlidingWindow,
+    Spans,
+)
+from seqweave.runtime.context import ContextParallel
+from seqweave.scope import attention_backend
+
+__all__ = [
+    "Attention",
+    "Backend",
+    "BlockSparse",
+    "Causal",
+    "CommunicationError",
+    "ContextParallel",
+    "ContextParallelConfig",
+    "Documents",
+    "Joint",
+    "KeyPadding",
+    "Layout",
+    "MaskFunction",
+    "RankMismatchError",
+    "SlidingWindow",
+    "Spans",
+    "attention",
+    "attention_backend",
+    "available_backends",
+    "register_backend",
+]

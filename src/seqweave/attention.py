@@ -1,0 +1,180 @@
+"""The attention function and module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqweave import scope
+from seqweave.backends.registry import check_name
+from seqweave.planning.layouts import Layout
+from seqweave.planning.masks import Causal, Mask, as_mask, evaluate_traced
+from seqweave.runtime.attention_op import attention_op
+from seqweave.runtime.context import ContextParallel
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """Tokens that every rank has whole. They count once, before or after the sharded tokens.
+
+    At the front, key and value may be longer than the query: a reused prefix.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    strategy: str = "front"
+
+    def __post_init__(self) -> None:
+        if self.strategy not in ("front", "rear"):
+            raise ValueError(f'joint strategy must be "front" or "rear", got {self.strategy!r}')
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    cp: ContextParallel | None = None,
+    layout: Layout | None = None,
+    kv_layout: Layout | None = None,
+    mask: Mask | Tensor | None = None,
+    is_causal: bool = False,
+    joint: Joint | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    backend: str | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """This rank's rows of what one device would compute on the whole sequence.
+
+    Tensors are `[batch, local length, heads, head size]`. K/V may have fewer heads, and V another
+    head size. `kv_layout` defaults to `layout`; with neither, shards are contiguous in rank order.
+    Masks are in global positions, and a row that sees no key gives zeros. `sinks` is one logit for
+    each query head. With `return_lse` the result is `(out, lse)`, where `lse` is
+    `[batch, heads, local length]` and has no gradient.
+    """
+    around = scope.state.scope
+    if cp is None or cp is around.cp:
+        cp = around.cp
+        if layout is None:
+            layout, kv_layout = around.layout, around.kv_layout if kv_layout is None else kv_layout
+    if cp is not None and not isinstance(cp, ContextParallel):
+        raise ValueError(f"cp must be a seqweave.ContextParallel, got {type(cp).__name__}")
+    joints = [joint.query, joint.key, joint.value] if isinstance(joint, Joint) else [None] * 3
+
+    # The op raises for what is found here too, so that every rank hears of it.
+    misuse = _wrong_type(
+        ("query, key and value", (query, key, value), (Tensor,)),
+        ("joint", (joint,), (Joint, type(None))),
+        ("joint query, key and value", joints if isinstance(joint, Joint) else (), (Tensor,)),
+        ("layout and kv_layout", (layout, kv_layout), (Layout, type(None))),
+        ("mask", (mask,), (Mask, Tensor, type(None))),
+        ("scale and softcap", (scale, softcap), (float, Real, type(None))),
+        ("dropout_p", (dropout_p,), (float, Real)),
+        ("sinks", (sinks,), (Tensor, type(None))),
+        ("backend", (backend,), (str, type(None))),
+    )
+    if misuse:
+        query = key = value = query if isinstance(query, Tensor) else torch.empty(0, device="cpu")
+        layout = kv_layout = mask = joint = scale = softcap = sinks = backend = None
+        joints, dropout_p = [None] * 3, 0.0
+    mask = None if mask is None else as_mask(mask)
+    if is_causal:
+        mask = _CAUSAL if mask is None else mask & _CAUSAL
+    if mask is not None and mask.traced:
+        queries = _whole_length(query, layout, joints[0])
+        keys = _whole_length(key, layout if kv_layout is None else kv_layout, joints[1])
+        mask = evaluate_traced(mask, (query.size(0), query.size(2), queries, keys), query.device)
+    mask_data = [] if mask is None else list(mask.data)
+    if _needs_gradients(mask_data):
+        misuse = "a float mask gets no gradient, but this one requires it; pass mask.detach()"
+
+    tensors = [*_autocast([query, key, value, *joints]), sinks]
+    out, lse, _ = attention_op(
+        *tensors,
+        # Drawn from torch's generator, so that a checkpoint's replay draws it again.
+        torch.randint(2**62, (), device=query.device) if dropout_p > 0 else None,
+        None if cp is None else cp._handle,
+        [] if layout is None else list(layout.data),
+        [] if kv_layout is None else list(kv_layout.data),
+        mask_data,
+        "" if layout is None else layout.form,
+        "" if kv_layout is None else kv_layout.form,
+        "" if mask is None else mask.form,
+        "" if joint is None else joint.strategy,
+        around.backend if backend is None else backend,
+        around.layer,
+        misuse,
+        scale,
+        softcap,
+        dropout_p,
+        _needs_gradients(tensors),
+        bool(return_lse),
+    )
+    return (out, lse) if return_lse else out
+
+
+class Attention(nn.Module):
+    """`attention` as a module with no parameters. A keyword of the call wins over the module's."""
+
+    def __init__(
+        self,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        backend: str | None = None,
+        cp: ContextParallel | None = None,
+    ) -> None:
+        super().__init__()
+        if backend is not None:
+            check_name(backend)
+        self.causal, self.scale, self.backend, self.cp = causal, scale, backend, cp
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Any:
+        own = {
+            "is_causal": self.causal,
+            "scale": self.scale,
+            "backend": self.backend,
+            "cp": self.cp,
+        }
+        given = {name: each for name, each in keywords.items() if each is not None}
+        return attention(query, key, value, **{**keywords, **own, **given})
+
+    def extra_repr(self) -> str:
+        return f"causal={self.causal}, scale={self.scale}, backend={self.backend}"
+
+
+_CAUSAL = Causal()
+
+
+def _wrong_type(*rules: tuple[str, Any, tuple[type, ...]]) -> str:
+    for name, values, types in rules:
+        for value in values:
+            if not isinstance(value, types):
+                return f"{name} must be of type {types[0].__name__}, got {type(value).__name__}"
+    return ""
+
+
+def _needs_gradients(tensors: list[Any]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _whole_length(shard: Tensor, layout: Layout | None, joint: Tensor | None) -> int:
+    length = shard.size(1) if layout is None else layout.length
+    return length if joint is None else length + joint.size(1)
+
+
+def _autocast(tensors: list[Any]) -> list[Any]:
+    """Under autocast, inputs take its dtype, as they do in SDPA."""
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype, cast = torch.get_autocast_dtype(device), (torch.float32, torch.bfloat16, torch.float16)
+    return [t.to(dtype) if t is not None and t.dtype in cast else t for t in tensors]

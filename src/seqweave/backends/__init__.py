@@ -1,0 +1,1 @@
+"""Attention kernels, and how tiles become calls to them."""

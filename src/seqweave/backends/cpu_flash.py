@@ -1,0 +1,56 @@
+"""PyTorch's fused flash kernel for the CPU."""
+
+import torch
+from torch import Tensor
+
+from seqweave.backends.protocol import Backend, Options, Request, at_least_float32, heads_first
+
+
+class CpuFlash(Backend):
+    name = "cpu_flash"
+    takes_bias = True
+
+    def refusal(self, request: Request) -> str | None:
+        if request.device.type != "cpu":
+            return f"it runs on the CPU, not on {request.device.type}"
+        if request.head_size != request.value_size:
+            return "it needs one head size for keys and values"
+        if request.scale <= 0:
+            return "it needs a positive scale"  # its causal form gives NaN otherwise
+        return None
+
+    def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # In 16 bits the kernel misses the 1 ULP bound, and on AVX2 its backward is 9 times slower.
+        return at_least_float32(dtype)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *heads_first(query, key, value),
+            is_causal=options.causal,
+            attn_mask=options.bias,
+            scale=options.scale,
+        )
+        return out.transpose(1, 2), lse
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        options: Options,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *heads_first(grad_out, query, key, value, out),
+            lse,
+            dropout_p=0.0,
+            is_causal=options.causal,
+            attn_mask=options.bias,
+            scale=options.scale,
+        )
+        grad_query, grad_key, grad_value = heads_first(*grads)
+        return grad_query, grad_key, grad_value

@@ -1,0 +1,206 @@
+"""Turn a job's tiles into calls that a kernel can take: cut the odd ones, batch the small ones."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.backends.protocol import Backend, Packing
+from seqweave.backends.selections import Picked, Selection, Sliced
+from seqweave.planning.bands import Band, grid, split_until
+from seqweave.planning.plans import Job
+
+_SMALL = 128 * 128  # pairs; a kernel call for so few costs more in Python than in arithmetic
+_NARROW = 1024  # diagonals; so narrow a band runs faster in strips than in triangles
+_STRIP = 256  # rows
+_STACKED_TOKENS = 2**13  # bounds the copy that one launch of stacked tiles makes
+_BLOCK_SIDES = {"cpu": 512}  # of a tile whose every pair is held in memory; elsewhere 2048
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel call."""
+
+    rows: Selection
+    columns: Selection
+    tiles: int
+    pairs: int
+    causal: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    packing: Packing | None = None
+    # What a bias must show: a band from (0, 0), or such bands as int64 [6, stack, 1, 1, 1].
+    outline: Band | Tensor | None = None
+
+
+class _Item(NamedTuple):
+    samples: range
+    band: Band
+
+
+_cache: weakref.WeakKeyDictionary[Job, dict[object, list[Launch]]] = weakref.WeakKeyDictionary()
+
+
+def launches_of(job: Job, backend: Backend, device: torch.device, per_pair: bool) -> list[Launch]:
+    """`per_pair`: a value is made for each pair (a dense mask, dropout), so tiles must be small."""
+    known, key = _cache.setdefault(job, {}), (backend, device, per_pair)
+    if key not in known:
+        known[key] = list(_Lowering(job, backend, device, per_pair).launches())
+    return known[key]
+
+
+class _Lowering:
+    def __init__(self, job: Job, backend: Backend, device: torch.device, per_pair: bool) -> None:
+        self.job, self.device = job, device
+        self.side = _BLOCK_SIDES.get(device.type, 2048) if per_pair or backend.blockwise else None
+        self.biased = backend.takes_bias and (per_pair or not backend.takes_window)
+        self.windowed = backend.takes_window and not self.biased
+        self.packed = self.windowed and backend.takes_packing and not self.side
+        self.causal_flag = not (per_pair and self.biased)
+
+    def launches(self) -> Iterator[Launch]:
+        groups: dict[tuple[range, range, object], list[_Item]] = defaultdict(list)
+        for tile in self.job.tiles:
+            for band in self.cut(tile.band):
+                groups[tile.heads, tile.kv_heads, self.kind(band)].append(_Item(tile.samples, band))
+        for (heads, kv_heads, _), items in groups.items():
+            for batch in self.batches(items):
+                yield self.launch(batch, heads, kv_heads)
+
+    def cut(self, whole: Band) -> Iterator[Band]:
+        for band in grid(whole, self.side, self.side) if self.side else [whole]:
+            width = band.high - band.low + 1
+            if self.windowed:  # flash-attn 2 misreads wide windows over more queries than keys
+                yield from split_until(lambda part: part.rows <= part.columns, band)
+            elif not self.biased:
+                yield from split_until(lambda part: part.is_triangle, band)
+            elif self.side or _is_small(band):
+                yield band
+            elif band.lower_cut and band.upper_cut and width <= _NARROW:
+                yield from grid(band, min(max(_padded(width), 64), _STRIP))
+            else:
+                yield from split_until(lambda part: part.is_triangle or _is_small(part), band)
+
+    def kind(self, band: Band) -> object:
+        """Tiles of one kind can share a launch."""
+        if self.packed:
+            return _window(band)
+        if not _is_small(band):
+            return band
+        return (_padded(band.rows), _padded(band.columns)) if self.biased else _at_origin(band)
+
+    def batches(self, items: list[_Item]) -> Iterator[list[_Item]]:
+        held = self.job.query.tokens.count + self.job.key.tokens.count
+        samples = max(item.samples.stop for item in items)
+        budget = 4 * held * samples if self.packed else _STACKED_TOKENS
+        batch: list[_Item] = []
+        tokens = 0
+        for item in items:
+            size = len(item.samples) * (item.band.rows + item.band.columns)
+            if batch and tokens + size > budget:
+                yield batch
+                batch, tokens = [], 0
+            batch.append(item)
+            tokens += size
+        yield batch
+
+    def launch(self, items: list[_Item], heads: range, kv_heads: range) -> Launch:
+        samples, band = items[0]
+        launch = Launch(
+            Sliced(samples, range(band.top, band.bottom), heads),
+            Sliced(samples, range(band.left, band.right), kv_heads),
+            tiles=len(items),
+            pairs=len(heads) * sum(len(item.samples) * item.band.pairs for item in items),
+        )
+        if self.packed and len(items) > 1:
+            return self.pack(launch, items)
+        shapes = {_at_origin(item.band) for item in items}
+        backwards = False
+        if self.windowed:
+            launch = replace(launch, window=_window(band))
+        elif len(shapes) > 1:
+            stack = [_at_origin(item.band) for item in items for _ in item.samples]
+            launch = replace(launch, outline=self.tensor(stack).T[..., None, None, None])
+        elif band.is_triangle and not band.is_rectangle and self.causal_flag:
+            launch, backwards = replace(launch, causal=True), bool(band.lower_cut)
+        elif not band.is_rectangle:
+            launch = replace(launch, outline=_at_origin(band))
+        return self.stack(launch, items, backwards) if len(items) > 1 or backwards else launch
+
+    def stack(self, launch: Launch, items: list[_Item], backwards: bool) -> Launch:
+        """Tiles along the batch dimension; a short one repeats its last token, under the bias."""
+        table = self.tensor([(sample, *item.band[:4]) for item in items for sample in item.samples])
+        sample, top, bottom, left, right = table.T[..., None]
+
+        def pick(start: Tensor, stop: Tensor, longest: int, heads: range) -> Picked:
+            steps = torch.arange(longest, device=self.device)
+            tokens = stop - 1 - steps if backwards else torch.minimum(start + steps, stop - 1)
+            return Picked(sample, tokens, heads)
+
+        rows = pick(top, bottom, max(item.band.rows for item in items), launch.rows.heads)
+        columns = pick(left, right, max(item.band.columns for item in items), launch.columns.heads)
+        return replace(launch, rows=rows, columns=columns)
+
+    def pack(self, launch: Launch, items: list[_Item]) -> Launch:
+        """Tiles end to end, for a kernel's varlen form."""
+        tiles = sorted((sample, item.band) for item in items for sample in item.samples)
+        samples = [sample for sample, _ in tiles]
+        rows = [range(band.top, band.bottom) for _, band in tiles]
+        columns = [range(band.left, band.right) for _, band in tiles]
+        query_offsets, key_offsets = (
+            self.tensor([0, *accumulate(map(len, runs))]).int() for runs in (rows, columns)
+        )
+        return replace(
+            launch,
+            rows=self.end_to_end(samples, rows, launch.rows.heads),
+            columns=self.end_to_end(samples, columns, launch.columns.heads),
+            window=_window(items[0].band),
+            packing=Packing(
+                query_offsets, key_offsets, max(map(len, rows)), max(map(len, columns))
+            ),
+        )
+
+    def end_to_end(self, samples: list[int], runs: list[range], heads: range) -> Selection:
+        if samples[0] == samples[-1] and all(a.stop == b.start for a, b in pairwise(runs)):
+            return Sliced(
+                range(samples[0], samples[0] + 1), range(runs[0].start, runs[-1].stop), heads
+            )
+        offsets = list(accumulate(map(len, runs), initial=0))
+        shifts = [run.start - offset for run, offset in zip(runs, offsets, strict=False)]
+        sample, shift = self.tensor([samples, shifts]).repeat_interleave(
+            self.tensor(list(map(len, runs))), dim=1, output_size=offsets[-1]
+        )
+        return Picked(
+            sample[None], (shift + torch.arange(offsets[-1], device=self.device))[None], heads
+        )
+
+    def tensor(self, values: Sequence[int | Iterable[int]]) -> Tensor:
+        on_host = torch.tensor(values, dtype=torch.int64, device="cpu")
+        return on_host.to(self.device, non_blocking=True)
+
+
+def _is_small(band: Band) -> bool:
+    return band.rows * band.columns <= _SMALL
+
+
+def _padded(size: int) -> int:
+    """The next power of two, from 8 up."""
+    return max(1 << (size - 1).bit_length(), 8)
+
+
+def _at_origin(band: Band) -> Band:
+    return band.shifted(-band.top, -band.left)
+
+
+def _window(band: Band) -> tuple[int | None, int | None]:
+    anchor = band.right - band.bottom
+    return (
+        anchor - band.low if band.lower_cut else None,
+        band.high - anchor if band.upper_cut else None,
+    )

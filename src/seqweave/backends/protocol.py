@@ -1,0 +1,107 @@
+"""What seqweave asks of a kernel."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one attention call needs of its backend."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_size: int
+    value_size: int
+    scale: float = 1.0
+    gradients: bool = False
+    bias: bool = False  # the mask holds a tensor or a function
+    softcap: bool = False
+    dropout: bool = False
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Sequences laid end to end in a batch of one. Offsets are int32, on the device, from 0."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest_query: int
+    longest_key: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """One kernel call's arguments. A backend gets only those that it says it takes."""
+
+    scale: float
+    # Query i sees keys up to i. Set only for equally many queries and keys, and without a bias.
+    causal: bool = False
+    # (left, right), inclusive, anchored bottom right, None where unlimited. Replaces `causal`.
+    # A limit is set only for at least as many keys as queries.
+    window: tuple[int | None, int | None] = (None, None)
+    packing: Packing | None = None
+    softcap: float | None = None
+    # Added to the scaled and capped scores. 4-D, broadcastable, float32 (float64 for float64).
+    # It may hide whole rows: in forward their results are ignored, in backward their LSE is finite.
+    bias: Tensor | None = None
+    # Multiplies the probabilities: 0 or 1 / (1 - p), as [batch, heads, queries, keys].
+    dropout: Tensor | None = None
+
+
+class Backend:
+    """A local attention kernel. Subclass it, and pass an instance to `register_backend`.
+
+    Tensors are `[batch, length, heads, head size]`, never empty, with a last stride of 1 and any
+    other strides. The K/V heads divide the query's. Every backend computes full and causal
+    attention; seqweave cuts its work into those unless the backend takes more.
+    """
+
+    name: str
+    takes_window = False
+    takes_packing = False  # only together with windows
+    takes_bias = False
+    takes_softcap = False
+    takes_dropout = False
+    has_lse = True  # if not, `forward` returns None for it, and no call that merges is accepted
+    blockwise = False  # it holds all scores of a call at once, so calls must be small
+
+    def refusal(self, request: Request) -> str | None:
+        """Why this kernel cannot serve the request (package, device, dtype, sizes), or None."""
+        return None
+
+    def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype to which inputs are cast for the kernel."""
+        return dtype
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor | None]:
+        """A new output, and the natural-log LSE as `[batch, heads, queries]`."""
+        raise NotImplementedError
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        options: Options,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """These keys' share of dQ, dK and dV, given `out` and `lse` merged over all keys.
+
+        A backend that does not override this is refused calls that need gradients.
+        """
+        raise NotImplementedError
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def heads_first(*tensors: Tensor) -> list[Tensor]:
+    """Views with length and heads swapped, to or from SDPA's order."""
+    return [tensor.transpose(1, 2) for tensor in tensors]

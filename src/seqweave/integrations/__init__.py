@@ -1,0 +1,1 @@
+"""Runs whole models on shards."""

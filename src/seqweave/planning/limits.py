@@ -1,0 +1,13 @@
+"""Sizes past which a call is refused, so that a slip cannot exhaust time or memory."""
+
+TOKENS = 2**40
+RANKS = 2**16
+RUNS = 2**20  # separate stretches of tokens in one layout
+TERMS = 256  # masks joined by & and |
+BANDS = 2**21  # separate visible regions of one mask
+
+
+def check_count(name: str, value: object, least: int, most: int) -> None:
+    """Refuse anything but an integer from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}")

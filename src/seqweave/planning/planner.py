@@ -1,0 +1,269 @@
+"""Make one rank's plan. Every strategy is the same schedule with other numbers.
+
+Ranks form groups of `ulysses_degree` neighbours. A rank computes its share of the heads for all
+of its group's queries. It borrows those queries, and then the keys that they can see, straight
+from their owners, `allgather_degree` groups at a time:
+
+    stage        0           1             2 ...              last
+    computes     own x own   own group     the next groups    the rest of own x own
+    meanwhile    fetch 1     fetch 2       fetch 3, settle 1  settle the stage before
+
+With Ulysses the middle stages repeat for a few chunks of heads, so that one chunk travels while
+another is computed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from seqweave.planning.bands import Band, fuse
+from seqweave.planning.config import ContextParallelConfig
+from seqweave.planning.heads import kv_heads_of, regular_parts, share_heads
+from seqweave.planning.patterns import planes
+from seqweave.planning.plans import (
+    Block,
+    Job,
+    Piece,
+    Plan,
+    Problem,
+    Round,
+    Route,
+    Side,
+    Stage,
+    Tile,
+)
+from seqweave.planning.tokens import Tokens, covered, joined, localize, split_evenly
+
+_CHUNKS = 4
+_WORTH_HIDING = 2**20  # bytes; a smaller transfer costs less than the kernel calls to hide it
+
+
+@lru_cache(maxsize=32)
+def make_plan(
+    problem: Problem, config: ContextParallelConfig, rank: int, overlap: bool = True
+) -> Plan:
+    """Without `overlap`, a rank's own tokens join the borrowed ones, which can spare all merges."""
+    return _Planner(problem, config, rank, overlap).plan()
+
+
+class _Planner:
+    def __init__(
+        self, problem: Problem, config: ContextParallelConfig, rank: int, overlap: bool
+    ) -> None:
+        self.problem, self.config, self.rank = problem, config, rank
+        self.groups, self.lanes = config.mesh_shape
+        self.group, self.lane = divmod(rank, self.lanes)
+        self.ratio = problem.heads // problem.kv_heads
+        self.query = Block("query", range(problem.heads), problem.queries.shard(rank))
+        self.key = Block("key", range(problem.kv_heads), problem.keys.shard(rank))
+        self.own_queries, self.common_queries = problem.queries.parts(rank)
+        self.own_keys, self.common_keys = problem.keys.parts(rank)
+        self.planes = planes(problem.pattern, problem.extent)
+        sharded = any(problem.queries.own_sizes) and any(problem.keys.own_sizes)
+        self.travels = sharded and config.size > 1
+        self.overlap = overlap or not self.travels
+        shard_bytes = problem.batch * max(problem.queries.own_sizes) * problem.heads
+        self.large = shard_bytes * problem.head_size * problem.itemsize >= _WORTH_HIDING
+        self._near: dict[tuple[int, Side, Tokens], list[Band]] = {}
+        self._bands: dict[tuple[int, Tokens, Tokens], list[Band]] = {}
+        self._group_queries: dict[int, Tokens] = {}
+
+    def plan(self) -> Plan:
+        all_heads = self.query.heads
+        mine = split_evenly(all_heads, self.lanes)[self.lane] if self.travels else all_heads
+        pool, pooled = self.pool()
+        first = pooled + self.jobs(
+            (self.query, self.own_queries), (self.key, self.common_keys), all_heads
+        )
+        middle = list(self.borrowing_stages()) if self.travels else []
+
+        def own(heads: range) -> tuple[Job, ...]:
+            if not self.overlap:
+                return ()
+            return self.jobs((self.query, self.own_queries), (self.key, self.own_keys), heads)
+
+        def stages(middle: list[Stage], pooling: Round, unpooling: Round) -> tuple[Stage, ...]:
+            # Keep half of the local work for the end, for the last results to hide behind.
+            hide = self.large and middle and middle[-1].settle.routes
+            early, late = split_evenly(mine, 2) if hide else (mine, range(0))
+            release = tuple(route.block for route in pooling.routes)
+            opening = Stage(first + own(early), pooling, unpooling, release)
+            return (opening, *middle, Stage(own(late)))
+
+        here = Round((_only(pool, self.rank),) if pool else ())
+        forward = [stage._replace(settle=_queries_of(stage.settle)) for stage in middle]
+        return Plan(
+            self.rank,
+            self.query,
+            self.key,
+            stages(forward, here, Round((pool,) if pool else ())),
+            stages(middle, here, here),
+            pool,
+        )
+
+    def pool(self) -> tuple[Route | None, tuple[Job, ...]]:
+        """Replicated queries meet each key on one rank, so that no key has to move."""
+        problem, heads, ranks = self.problem, self.query.heads, self.config.size
+        if not self.common_queries.count:
+            return None, ()
+        # Dropout must not draw a pattern for each rank's copy, so it shares the work too.
+        if not any(problem.keys.own_sizes) and not problem.dropout:
+            return None, self.jobs(
+                (self.query, self.common_queries), (self.key, self.key.tokens), heads
+            )
+        block = Block("query", heads, Tokens.packed(problem.queries.common))
+        dealt = [split_evenly(rows, ranks)[self.rank] for rows in self.common_keys.rows]
+        rows = covered((run.start, run.stop) for run in (*dealt, *self.own_keys.rows) if run)
+        route = Route(
+            block,
+            tuple(Piece(peer, block.tokens.rows, heads) for peer in range(ranks)),
+            tuple(Piece(peer, self.common_queries.rows, heads) for peer in range(ranks)),
+            partial=True,
+        )
+        return route, self.jobs(
+            (block, block.tokens), (self.key, self.key.tokens.select(rows)), heads
+        )
+
+    def borrowing_stages(self) -> Iterator[Stage]:
+        chunks = _CHUNKS if self.lanes > 1 and self.large else 1
+        steps = self.steps()
+        for lane_heads in share_heads(self.problem.heads, self.ratio, self.lanes, chunks):
+            heads = lane_heads[self.lane]
+            visitors = (self.query_route(lane_heads),) if self.lanes > 1 or not self.overlap else ()
+            asking = [(route.block, route.block.tokens) for route in visitors]
+            if self.overlap:
+                asking.append((self.query, self.own_queries))
+            for step, distances in enumerate(steps):
+                keys = self.key_route(lane_heads, distances)
+                held = keys.block, keys.block.tokens
+                jobs = [job for queries in asking for job in self.jobs(queries, held, heads)]
+                if self.overlap and 0 in distances:
+                    jobs += self.jobs(asking[0], (self.key, self.own_keys), heads)
+                arriving = (*visitors, keys) if step == 0 else (keys,)
+                leaving = (*visitors, keys) if step == len(steps) - 1 else (keys,)
+                fetching, settling = self.methods(distances)
+                yield Stage(
+                    tuple(jobs),
+                    Round(arriving, fetching),
+                    Round(leaving, settling),
+                    tuple(route.block for route in leaving),
+                )
+
+    def steps(self) -> list[range]:
+        """For each stage, how many groups back the keys come from."""
+        gathers = self.config.rotate_method == "allgather"
+        width = self.groups if gathers else self.config.allgather_degree
+        distances = range(1 if self.overlap else 0, self.groups)
+        steps = [distances[start : start + width] for start in range(0, len(distances), width)]
+        return [range(1), *steps] if self.overlap and self.lanes > 1 else steps
+
+    def methods(self, distances: range) -> tuple[str, str]:
+        """The primitives that fetch a stage's keys and return their gradients."""
+        method = self.config.rotate_method if distances[-1] else "p2p"
+        if method != "allgather":
+            return method, method
+        # The collective needs one size for all. With other sizes, an all-to-all does the same.
+        alike = self.lanes == 1 and len(set(self.problem.keys.own_sizes)) == 1
+        return "allgather" if alike else "alltoall", "alltoall"
+
+    def members(self, group: int) -> list[int]:
+        """The ranks of a group with which this rank trades rows."""
+        first = group % self.groups * self.lanes
+        ranks = range(first, first + self.lanes)
+        return [rank for rank in ranks if rank != self.rank or not self.overlap]
+
+    def query_route(self, lane_heads: Sequence[range]) -> Route:
+        peers = self.members(self.group)
+        taken = {peer: self.problem.queries.parts(peer)[0] for peer in peers}
+        lent = [Piece(peer, self.own_queries.rows, lane_heads[peer % self.lanes]) for peer in peers]
+        return _route("query", lane_heads[self.lane], taken, lent)
+
+    def key_route(self, lane_heads: Sequence[range], distances: range) -> Route:
+        taken, lent = {}, []
+        for distance in distances:
+            for peer in self.members(self.group - distance):
+                taken[peer] = self.needed(self.group, peer, lane_heads[self.lane])
+            for peer in self.members(self.group + distance):
+                heads = lane_heads[peer % self.lanes]
+                rows = self.needed(peer // self.lanes, self.rank, heads).rows
+                lent.append(Piece(peer, rows, kv_heads_of(heads, self.ratio)))
+        return _route("key", kv_heads_of(lane_heads[self.lane], self.ratio), taken, lent)
+
+    def needed(self, group: int, owner: int, heads: range) -> Tokens:
+        """The owner's keys that some query of the group sees, in some sample."""
+        keys = self.problem.keys.parts(owner)[0]
+        if self.config.rotate_method == "allgather" and owner // self.lanes != group:
+            return keys
+        if group not in self._group_queries:
+            owns = self.problem.queries.own[group * self.lanes : (group + 1) * self.lanes]
+            runs = sorted((run for own in owns for run in own), key=lambda run: run.start)
+            self._group_queries[group] = Tokens.packed(runs)
+        side: Side = "key" if owner == self.rank else "query"
+        columns = covered(
+            (band.left, band.right)
+            for index, plane in enumerate(self.planes)
+            if _overlap(plane.heads, heads)
+            for band in self.bands(index, self._group_queries[group], keys, side)
+        )
+        return keys if tuple(columns) == keys.rows else keys.select(columns)
+
+    def bands(self, plane: int, queries: Tokens, keys: Tokens, side: Side) -> list[Band]:
+        """A plane's pairs among these tokens. Those of `side` recur, so sift by them first."""
+        if (plane, queries, keys) not in self._bands:
+            tokens = queries if side == "query" else keys
+            if (plane, side, tokens) not in self._near:
+                at = 0 if side == "query" else 2
+                near = [b for b in self.planes[plane].bands if tokens.touches(*b[at : at + 2])]
+                self._near[plane, side, tokens] = near
+            near = self._near[plane, side, tokens]
+            parts = (part for band in near for part in localize(band, queries, keys))
+            self._bands[plane, queries, keys] = fuse(parts)
+        return self._bands[plane, queries, keys]
+
+    def jobs(
+        self, queries: tuple[Block, Tokens], keys: tuple[Block, Tokens], heads: range
+    ) -> tuple[Job, ...]:
+        """The job for some tokens of two blocks, or none if the mask hides them from each other."""
+        (query_block, asking), (key_block, held) = queries, keys
+        tiles = []
+        for index, plane in enumerate(self.planes if asking.count and held.count else ()):
+            for part in regular_parts(_overlap(plane.heads, heads), self.ratio):
+                local = _from(part, query_block.heads.start)
+                local_kv = _from(kv_heads_of(part, self.ratio), key_block.heads.start)
+                bands = self.bands(index, asking, held, "query")
+                tiles += [Tile(plane.samples, local, local_kv, band) for band in bands]
+        return (Job(query_block, key_block, tuple(tiles)),) if tiles else ()
+
+
+def _route(side: Side, heads: range, taken: dict[int, Tokens], lent: list[Piece]) -> Route:
+    """Lay the owners' tokens out in order of position, so that their runs and tiles join up."""
+    runs = [(run.positions, owner) for owner, tokens in taken.items() for run in tokens.runs]
+    runs.sort(key=lambda item: item[0].start)
+    rows, offset = defaultdict(list), 0
+    for positions, owner in runs:
+        rows[owner].append(range(offset, offset := offset + len(positions)))
+    borrowed = [Piece(owner, joined(rows[owner]), range(len(heads))) for owner in sorted(rows)]
+    return Route(
+        Block(side, heads, Tokens.packed(positions for positions, _ in runs)),
+        tuple(piece for piece in borrowed if piece.heads),
+        tuple(piece for piece in sorted(lent) if piece.rows and piece.heads),
+        partial=side == "key",
+    )
+
+
+def _only(route: Route, rank: int) -> Route:
+    return route._replace(borrowed=(route.borrowed[rank],), lent=(route.lent[rank],))
+
+
+def _queries_of(settle: Round) -> Round:
+    return Round(tuple(route for route in settle.routes if route.block.side == "query"))
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _from(heads: range, first: int) -> range:
+    return range(heads.start - first, heads.stop - first)

@@ -1,0 +1,49 @@
+"""How layouts and masks cross the custom op: a form, which names kinds, and tensors of values.
+
+`torch.compile` specialises on the form alone, so new lengths and boundaries cause no recompile.
+"""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Frozen(NamedTuple):
+    """A hashable copy of a host tensor."""
+
+    shape: tuple[int, ...]
+    content: bytes
+
+    def integers(self) -> list[int]:
+        return memoryview(self.content).cast("q").tolist()
+
+
+def freeze(tensor: Tensor) -> Frozen:
+    tensor = tensor.contiguous()
+    return Frozen(tuple(tensor.shape), ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+
+
+def integers(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def handle_of(target: object) -> Tensor:
+    """A tensor that stands for a Python object, and keeps it alive until the last backward."""
+    number = next(_numbers)
+    _targets[number] = target
+    with torch.inference_mode(False):
+        handle = integers([number])
+    handle.target = target  # type: ignore[attr-defined]
+    return handle
+
+
+def target_of(handle: Tensor) -> Any:
+    return _targets[int(handle)]

@@ -1,0 +1,122 @@
+"""Connections among a group's ranks, and what becomes of them when one fails."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqweave.errors import CommunicationError
+
+DATA, AGREEMENT, _NEVER_SENT = range(3)  # gloo tags
+
+# A transfer under way, and the one peer that it waits for, if known.
+Work = tuple[Any, int | None]
+
+
+class Link:
+    """A private gloo group for host traffic, whose own timeout bounds every wait.
+
+    A wait with a timeout on the caller's group would raise too, but the process would then hang
+    when it exits.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.calls = 0
+        self.failure: str | None = None
+        self.gloo: Any = None
+        with self.waiting("connecting", None):
+            self.gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        names = self.share_text("connecting", socket.gethostname())
+        self.hosts = tuple(names.index(name) for name in names)
+
+    def check_alive(self) -> None:
+        if self.failure:
+            raise CommunicationError(
+                f"this ContextParallel failed earlier and takes no more calls: {self.failure}"
+            )
+
+    @contextlib.contextmanager
+    def waiting(self, operation: str, peer: int | None) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            whom = "another rank" if peer is None else f"rank {peer}"
+            self.abandon(
+                f"{operation}: rank {self.rank} lost {whom}, which died, failed, skipped this "
+                f"call, or did not answer within the timeout of {self.timeout:g} s"
+            )
+            raise CommunicationError(self.failure) from error
+
+    def abandon(self, reason: str) -> None:
+        """Close the connections, so that the peers fail now and not at their timeout."""
+        if self.failure:
+            return
+        self.failure = reason
+        if self.gloo is None:
+            return
+        # gloo closes every connection when one wait times out, and has no other way to do so.
+        for peer in set(range(self.size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                self.gloo.recv([_bytes(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def post(
+        self, operation: str, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int
+    ) -> list[Work]:
+        works: list[Work] = []
+        for start, buffers in ((self.gloo.recv, receives), (self.gloo.send, sends)):
+            for peer, buffer in buffers.items():
+                with self.waiting(operation, peer):
+                    works.append((start([buffer], peer, tag), peer))
+        return works
+
+    def wait(self, operation: str, works: Sequence[Work]) -> None:
+        for work, peer in works:
+            with self.waiting(operation, peer):
+                work.wait()
+
+    def share(self, operation: str, message: bytes, sizes: Sequence[int] = ()) -> list[bytes]:
+        """Every rank's message. They are as long as this one, unless `sizes` says otherwise."""
+        inboxes = [bytearray(size) for size in sizes or [len(message)] * self.size]
+        inboxes[self.rank][:] = message
+        receives = dict(enumerate(torch.frombuffer(box, dtype=torch.uint8) for box in inboxes))
+        outbox = receives.pop(self.rank)
+        sends = dict.fromkeys(receives, outbox)
+        self.wait(operation, self.post(operation, sends, receives, AGREEMENT))
+        return [bytes(box) for box in inboxes]
+
+    def share_text(self, operation: str, text: str) -> list[str]:
+        message = text.encode(errors="replace") + b"\n"  # never empty
+        lengths = self.share(operation, len(message).to_bytes(8, "little"))
+        sizes = [int.from_bytes(length, "little") for length in lengths]
+        return [reply[:-1].decode() for reply in self.share(operation, message, sizes)]
+
+
+def _bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+_Key = tuple[tuple[int, ...], float]
+_links: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[dict[_Key, Link], Counter[_Key]]]
+_links = weakref.WeakKeyDictionary()
+
+
+def link_for(group: dist.ProcessGroup, members: tuple[int, ...], timeout: float) -> Link:
+    """The link among `members`, which are ranks of the group. A failed one is built anew."""
+    links, generations = _links.setdefault(group, ({}, Counter()))
+    key = members, timeout
+    if key not in links or links[key].failure:
+        generations[key] += 1
+        prefix = f"seqweave/{hash(members)}/{timeout}/{generations[key]}"
+        store = dist.PrefixStore(prefix, group.get_group_store())
+        links[key] = Link(store, members.index(group.rank()), len(members), timeout)
+    return links[key]

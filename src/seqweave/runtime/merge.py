@@ -1,0 +1,81 @@
+"""Running totals of partial results, kept in float32 (float64 for float64)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from seqweave.backends.selections import Picked, Selection, Sliced
+
+
+def merge_(out: Tensor, lse: Tensor, new_out: Tensor, new_lse: Tensor) -> None:
+    """Make `out` and `lse` attention over their keys and the new ones. LSEs are [..., 1]."""
+    # On a dense copy the CPU takes the same vector path whatever the shard around these rows,
+    # which keeps replicated rows bit-identical.
+    old_lse, new_lse = lse.contiguous(), new_lse.contiguous()
+    weight = torch.sigmoid(new_lse - old_lse).nan_to_num_(0)  # NaN: neither has seen a key
+    out.lerp_(new_out.to(out.dtype), weight)
+    lse.copy_(torch.logaddexp(old_lse, new_lse))
+
+
+class Sums:
+    """[batch, tokens, heads, size] tensors, one for each of `sizes`, that start at zero."""
+
+    def __init__(
+        self, shape: Sequence[int], sizes: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.shape, self.sizes, self.dtype, self.device = tuple(shape), sizes, dtype, device
+        self._tensors: list[Tensor] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        if self._tensors is None:
+            self._tensors = self._initial()
+        return self._tensors
+
+    def add(self, where: Selection, parts: Sequence[Tensor]) -> None:
+        """May keep the parts and write to them."""
+        whole = isinstance(where, Sliced) and parts[0].shape[:3] == self.shape
+        if self._tensors is None and whole:
+            self._tensors = list(parts)
+        else:
+            self._tensors = [total.to(self.dtype).contiguous() for total in self.tensors()]
+            self._add(where, self._tensors, parts)
+
+    def _initial(self) -> list[Tensor]:
+        shapes = [(*self.shape, size) for size in self.sizes]
+        return [torch.zeros(shape, dtype=self.dtype, device=self.device) for shape in shapes]
+
+    def _add(self, where: Selection, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        for total, part in zip(totals, parts, strict=True):
+            where.add_to(total, part)
+
+
+class Softmax(Sums):
+    """An output and its LSE, over the keys seen so far."""
+
+    def _initial(self) -> list[Tensor]:
+        out, lse = super()._initial()
+        return [out, lse.fill_(-math.inf)]
+
+    def _add(self, where: Selection, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        out, lse = (where.take(total) for total in totals)
+        if isinstance(where, Sliced):
+            merge_(out, lse, *parts)
+        else:
+            merge_(out, lse, *_merge_repeats(where, *parts))
+            where.put(totals[0], out)
+            where.put(totals[1], lse)
+
+
+def _merge_repeats(where: Picked, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Give every pick of a row the merged result of all its picks."""
+    slots, outs, lses = where.slots, out.flatten(0, 1), lse.flatten(0, 1)
+    peak = lses.scatter_reduce(0, slots[:, None, None].expand_as(lses), lses, "amax")[slots]
+    weight = torch.where(lses == -math.inf, 0, (lses - peak).exp())
+    total = torch.zeros_like(weight).index_add_(0, slots, weight)[slots]
+    shares = outs * (weight / total.clamp(min=1))  # the peak's own weight is 1
+    merged = torch.zeros_like(shares).index_add_(0, slots, shares).index_select(0, slots)
+    return merged.view(out.shape), (peak + total.log()).view(lse.shape)

@@ -1,0 +1,83 @@
+"""Carry out a plan's rounds: inputs go from shards to blocks, and results back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.backends.selections import Sliced
+from seqweave.planning.plans import Piece
+from seqweave.runtime.transport import Spec, Transport
+
+
+class Cargo(NamedTuple):
+    """[batch, tokens, heads, size] tensors whose `outgoing` pieces leave as `incoming` arrive."""
+
+    name: str
+    tensors: Sequence[Tensor]
+    dtypes: Sequence[torch.dtype]  # on the wire
+    outgoing: Sequence[Piece]
+    incoming: Sequence[Piece]
+
+
+Delivery = list[tuple[Piece, list[Tensor]]]
+
+
+def ship(
+    transport: Transport, operation: str, cargoes: Sequence[Cargo], method: str = "p2p"
+) -> Callable[[], list[Delivery]]:
+    """Start one round. The result waits for it, and gives each cargo's incoming pieces."""
+    if not cargoes:
+        return list
+    sends: dict[int, list[Tensor]] = defaultdict(list)
+    receives: dict[int, list[Spec]] = defaultdict(list)
+    for cargo in cargoes:
+        typed = list(zip(cargo.tensors, cargo.dtypes, strict=True))
+        taken: dict[object, list[Tensor]] = {}
+        for peer, rows, heads in cargo.outgoing:
+            if (rows, heads) not in taken:
+                taken[rows, heads] = [_take(t, rows, heads).to(dtype) for t, dtype in typed]
+            sends[peer] += taken[rows, heads]
+        for peer, rows, heads in cargo.incoming:
+            shape = sum(map(len, rows)), len(heads)
+            receives[peer] += [Spec((t.size(0), *shape, t.size(3)), dtype) for t, dtype in typed]
+    contents = "; ".join(cargo.name for cargo in cargoes if cargo.outgoing or cargo.incoming)
+    device = cargoes[0].tensors[0].device
+    arrival = transport.exchange(operation, contents, sends, receives, device, method)
+    expected = [(cargo.incoming, len(cargo.tensors)) for cargo in cargoes]
+
+    def deliveries() -> list[Delivery]:
+        inboxes = {peer: iter(tensors) for peer, tensors in arrival().items()}
+        return [
+            [(piece, [next(inboxes[piece.peer]) for _ in range(count)]) for piece in pieces]
+            for pieces, count in expected
+        ]
+
+    return deliveries
+
+
+def stretches(delivery: Delivery) -> Iterator[tuple[Sliced, list[Tensor]]]:
+    """Each run of rows that has arrived, and where in the receiving buffer it belongs."""
+    for piece, tensors in delivery:
+        offset = 0
+        for rows in piece.rows:
+            where = Sliced(range(tensors[0].size(0)), rows, piece.heads)
+            yield where, [tensor.narrow(1, offset, len(rows)) for tensor in tensors]
+            offset += len(rows)
+
+
+def assemble(delivery: Delivery) -> list[Tensor]:
+    """The block that these pieces fill. A lone piece is used where it arrived."""
+    if len(delivery) <= 1:
+        return delivery[0][1] if delivery else []
+    ordered = sorted(stretches(delivery), key=lambda stretch: stretch[0].tokens.start)
+    return [torch.cat(parts, dim=1) for parts in zip(*(parts for _, parts in ordered), strict=True)]
+
+
+def _take(tensor: Tensor, rows: Sequence[range], heads: range) -> Tensor:
+    parts = [Sliced(range(tensor.size(0)), each, heads).take(tensor) for each in rows]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -51,11 +52,16 @@ class Mask:
     def __or__(self, other: Mask | Tensor) -> Mask:
         return _join(self, "|", as_mask(other))
 
-    def __rand__(self, other: Tensor) -> Mask:
-        return _join(as_mask(other), "&", self)
-
-    def __ror__(self, other: Tensor) -> Mask:
-        return _join(as_mask(other), "|", self)
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, operands: Any = (), keywords: Any = None
+    ) -> Any:
+        """`tensor & mask`. The compiler does not fall back on `__rand__` as Python does."""
+        if function in (operator.and_, Tensor.__and__):
+            return as_mask(operands[0]) & operands[1]
+        if function in (operator.or_, Tensor.__or__):
+            return as_mask(operands[0]) | operands[1]
+        return NotImplemented
 
     def __bool__(self) -> bool:
         raise TypeError("a mask has no truth value: combine masks with & and |, not `and`, `or`")
@@ -160,8 +166,8 @@ def evaluate_traced(mask: Mask, extent: Sequence[int], device: torch.device) -> 
     return Mask(mask.form.replace("traced", "dense"), tuple(data))
 
 
-def _join(first: Mask, operator: str, second: Mask) -> Mask:
-    form = f"{first.form} {second.form} {operator}"
+def _join(first: Mask, symbol: str, second: Mask) -> Mask:
+    form = f"{first.form} {second.form} {symbol}"
     if len(form.split()) >= 2 * limits.TERMS:
         raise ValueError(
             f"at most {limits.TERMS} masks can be joined; put many spans into one Spans, "
@@ -181,7 +187,7 @@ def _flags(wanted: str, tensor: Tensor, ranks: tuple[int, ...]) -> Tensor:
 def _depth(values: Any) -> int:
     if isinstance(values, (list, tuple)):
         return 1 + max([_depth(value) for value in values[:1]], default=0)
-    return getattr(values, "ndim", 0)
+    return 0 if isinstance(values, int) else getattr(values, "ndim", 0)
 
 
 def _ragged(name: str, values: Any, item_shape: tuple[int, ...]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from seqweave.backends.protocol import at_least_float32
 from seqweave.runtime import call
 from seqweave.runtime.arguments import Arguments
+from seqweave.runtime.effects import mark_communicating
 
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, "
@@ -90,6 +91,5 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
 
 
 attention_op.register_autograd(_backward, setup_context=_save)
-# Or the compiler drops a call whose result one rank does not use, and the others wait for it.
-attention_op.register_effect(torch.library.EffectType.ORDERED)
-_backward_op.register_effect(torch.library.EffectType.ORDERED)
+mark_communicating(attention_op)
+mark_communicating(_backward_op)

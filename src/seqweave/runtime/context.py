@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from seqweave.planning.config import ContextParallelConfig
 from seqweave.planning.layouts import Layout
-from seqweave.planning.recipes import handle_of
+from seqweave.planning.recipes import handle_of, integers
 from seqweave.runtime import groups
 from seqweave.runtime.record import Record
 from seqweave.runtime.sharding import check_dim, positions_op, unshard_op
@@ -104,7 +104,13 @@ class ContextParallel:
             recipe = list(layout.data), layout.form, dim, layout.length, gradients, ""
             return unshard_op(tensor, self._handle, *recipe)[0]
         misuse = "" if layout is None else f"layout must be a Layout, got {type(layout).__name__}"
-        return unshard_op(tensor, self._handle, [], "", dim, None, gradients, misuse)[0]
+        length = 0
+        if torch.compiler.is_compiling() and -tensor.dim() <= dim < tensor.dim():
+            # The compiler needs the result's length beforehand.
+            one_each = Layout.contiguous(self.size, self.size)
+            length = int(self.unshard(integers([tensor.size(dim)]), one_each, dim=0).sum())
+            torch._check(length >= 0)
+        return unshard_op(tensor, self._handle, [], "", dim, length, gradients, misuse)[0]
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Record]:

@@ -12,6 +12,7 @@ from seqweave.planning.placements import Placement, from_sizes, read_layout
 from seqweave.planning.recipes import integers, target_of
 from seqweave.planning.tokens import Tokens
 from seqweave.runtime.arguments import check_shard, describe_layout
+from seqweave.runtime.effects import mark_communicating
 from seqweave.runtime.team import Team
 from seqweave.runtime.transport import Spec
 
@@ -33,11 +34,11 @@ def unshard_op(
     data: list[Tensor],
     form: str,
     dim: int,
-    length: int | None,
+    length: int,
     gradients: bool,
     misuse: str,
 ) -> tuple[Tensor, Tensor]:
-    """The whole tensor, and the call's number."""
+    """The whole tensor, and the call's number. Only the compiler reads `length`."""
     team = target_of(handle)
     operation = {"operation": "unshard", "need for gradients (requires_grad)": gradients}
     layout = _agreed_layout(team, operation, shard, dim, form, data, None, misuse)
@@ -153,7 +154,6 @@ def _(shard: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     number = torch.empty(1, dtype=torch.int64, device="cpu")
     if not -shard.dim() <= dim < shard.dim():
         return torch.empty_like(shard), number  # the real op raises
-    length = torch.library.get_ctx().new_dynamic_size() if length is None else length
     return shard.new_empty(_resized(shard, dim, length)), number
 
 
@@ -175,5 +175,5 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Any, ...]:
 
 
 unshard_op.register_autograd(_backward, setup_context=_save)
-unshard_op.register_effect(torch.library.EffectType.ORDERED)
-_unshard_backward_op.register_effect(torch.library.EffectType.ORDERED)
+mark_communicating(unshard_op)
+mark_communicating(_unshard_backward_op)

@@ -1,4 +1,4 @@
-"""Random masks and layouts from a seed. Each mask comes with a dense twin, built from its definition."""
+"""Random masks and layouts. Each mask comes with a dense twin, built from its definition."""
 
 import itertools
 

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from seqweave.planning.bands import band
 from seqweave.planning.patterns import Extent, Pattern, Plane, planes
 from seqweave.planning.tokens import Tokens, split_evenly
 
@@ -102,9 +103,20 @@ class _Circle:
         return [run.positions for run in self.tokens.select(rows).runs]
 
 
+def zigzag_runs(length: int, ranks: int) -> list[list[range]]:
+    """Heads in rank order and then tails in reverse, with the sizes of a contiguous layout."""
+    sizes = [len(run) for run in split_evenly(range(length), ranks)]
+    heads = pairwise(accumulate(((size + 1) // 2 for size in sizes), initial=0))
+    tails = pairwise(accumulate((-(size // 2) for size in sizes), initial=length))
+    return [[range(*head), range(*tail[::-1])] for head, tail in zip(heads, tails, strict=True)]
+
+
 def balanced_runs(length: int, ranks: int, pattern: Pattern) -> list[list[range]]:
     """Each rank's runs, with the sizes of a contiguous layout."""
-    work = _Work(planes(pattern, Extent(*pattern.varies, length, length)))
+    found = planes(pattern, Extent(*pattern.varies, length, length))
+    if ranks > 1 and {plane.bands for plane in found} == {(band(0, length, 0, length, high=0),)}:
+        return zigzag_runs(length, ranks)  # what the search would come near
+    work = _Work(found)
     even = split_evenly(range(length), ranks)
     limit = (1 + TOLERANCE) * work.before(length) / ranks
     if length < 2 * ranks or max(map(work.within, even)) <= limit:

@@ -11,7 +11,7 @@ from itertools import accumulate, chain, pairwise
 from torch import Tensor
 
 from seqweave.planning import limits
-from seqweave.planning.balance import balanced_runs
+from seqweave.planning.balance import balanced_runs, zigzag_runs
 from seqweave.planning.expressions import read_mask, slots
 from seqweave.planning.patterns import Pattern
 from seqweave.planning.tokens import Run, Tokens, joined, split_evenly
@@ -93,10 +93,7 @@ def regular(kind: str, length: int, ranks: int, block: int = 1) -> Placement:
     if kind == "replicated":
         return Placement(name, ((),) * ranks, joined([range(length)]))
     if kind == "zigzag":
-        heads = pairwise(accumulate(((len(run) + 1) // 2 for run in even), initial=0))
-        tails = pairwise(accumulate((-(len(run) // 2) for run in even), initial=length))
-        pairs = zip(heads, tails, strict=True)
-        return _placed(name, ([range(*head), range(*tail[::-1])] for head, tail in pairs))
+        return _placed(name, zigzag_runs(length, ranks))
     if block == 1:
         return _placed(name, ([range(rank, length, ranks)] for rank in range(ranks)))
     if length // block > limits.RUNS:

@@ -1,0 +1,143 @@
+"""Time seqweave beside the floor and its peers, on 2 ranks of 1 thread, over loopback and a link."""
+
+import contextlib
+import io
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import network
+from benchmarks.workloads import HEAD_SIZE, WORKLOADS
+from seqweave.cli import launch
+from seqweave.cli.main import main as seqweave
+from seqweave.cli.output import print_table
+
+MEGABITS = 400
+WIRES = ("loopback", "link")
+
+
+def measure(wire, rows, arguments):
+    """Each row's seconds, by contender and round."""
+    with contextlib.ExitStack() as stack:
+        hosts = stack.enter_context(network.two_hosts(MEGABITS)) if wire == "link" else None
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        ranks = []
+        for rank in range(2):
+            numbers = map(str, (rank, arguments.rounds, int(not arguments.no_peers)))
+            words = [sys.executable, "-m", "benchmarks.rank", folder, *numbers, *rows]
+            command = hosts[rank].command(*words) if hosts else words
+            ranks.append(stack.enter_context(subprocess.Popen(command, start_new_session=True)))
+            stack.callback(ranks[-1].kill)
+        while None in (codes := [process.poll() for process in ranks]) and not any(codes):
+            time.sleep(0.5)
+        if any(codes):
+            raise OSError(f"a rank of the {wire} benchmark failed")
+        return json.loads(Path(folder, "0.json").read_text())
+
+
+def ratio(times, name, base):
+    return statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
+
+
+def estimate(work):
+    """What `seqweave plan` says of this row on the link, in seconds."""
+    flags = (
+        f"plan --json --cluster cpu --ranks 2 --ranks-per-host 1 --network-gbps {MEGABITS / 1000}"
+    )
+    flags += f" --length {work.length} --heads {work.heads} --kv-heads {work.kv_heads}"
+    flags += f" --head-size {HEAD_SIZE} --dtype {str(work.dtype).removeprefix('torch.')}"
+    flags += " --causal" * work.causal + " --backward" * work.backward
+    flags += f" --window {work.window}" * bool(work.window)
+    flags += f" --documents {','.join(map(str, work.documents))}" * bool(work.documents)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        seqweave(flags.split())
+    strategies = json.loads(printed.getvalue())["strategies"]
+    allowed = (each for each in strategies if "ulysses" in each["strategy"] or not work.ulysses)
+    return next(allowed)["estimated_seconds"]
+
+
+def summary(wire, row, times):
+    work = WORKLOADS[row]
+    reach, lead = work.reach[WIRES.index(wire)], work.lead[WIRES.index(wire)]
+    ours, misses = ratio(times, "seqweave", "floor"), []
+    found = {"wire": wire, "row": row, "floor": statistics.median(times["floor"]), "ours": ours}
+    if reach and ours > reach:
+        misses.append(f"floor x {reach}")
+    if peers := [name for name in times if name != "floor" and not name.startswith("seqweave")]:
+        found["peer"] = peer = min(peers, key=lambda name: ratio(times, name, "floor"))
+        found["theirs"], found["lead"] = ratio(times, peer, "floor"), ratio(times, peer, "seqweave")
+        if found["lead"] < lead:
+            misses.append(f"lead of {lead:.2f}")
+    if fixed := [name for name in times if name.startswith("seqweave ")]:
+        found["choice"] = max(ratio(times, "seqweave", name) for name in fixed)
+        if found["choice"] > 1.05:
+            misses.append("within 5% of the best fixed strategy")
+    if wire == "link":
+        found["estimate"] = estimate(work) / statistics.median(times["seqweave"])
+        if abs(found["estimate"] - 1) > 0.2:
+            misses.append("estimate within 20%")
+    return found | {"misses": misses, "times": times}
+
+
+def run(arguments):
+    results = []
+    for wire in arguments.wire or WIRES:
+        rows = [
+            r for r in arguments.row or WORKLOADS if len(WORKLOADS[r].reach) > WIRES.index(wire)
+        ]
+        print(f"timing over the {wire}: {', '.join(rows)}", file=sys.stderr)
+        try:
+            measured = measure(wire, rows, arguments) if rows else {}
+        except network.Unavailable as reason:
+            print(f"skipped the link, which needs root and iproute2: {reason}", file=sys.stderr)
+            continue
+        results += [summary(wire, row, times) for row, times in measured.items()]
+    ratios = "ours", "theirs", "lead", "choice", "estimate"
+    print_table(
+        f"Medians of {arguments.rounds} rounds' ratios",
+        (
+            "wire",
+            "row",
+            "floor",
+            "fastest peer",
+            "seqweave / floor",
+            "peer / floor",
+            "lead",
+            "automatic / best fixed",
+            "estimate / measured",
+            "missed",
+        ),
+        [
+            (
+                each["wire"],
+                each["row"],
+                f"{each['floor'] * 1000:.1f} ms",
+                each.get("peer", "-"),
+                *(f"{each[key]:.2f}" if key in each else "-" for key in ratios),
+                "; ".join(each["misses"]),
+            )
+            for each in results
+        ],
+    )
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.chart:
+        from benchmarks.chart import draw
+
+        draw(arguments.chart, results)
+    return 0
+
+
+if __name__ == "__main__":
+    parser = launch.Parser(prog="make bench", description=__doc__)
+    parser.add_argument("--row", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--wire", action="append", choices=WIRES, help="default: both")
+    parser.add_argument("--rounds", type=launch.positive, default=9)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every round's times")
+    parser.add_argument("--chart", type=Path, metavar="FILE")
+    sys.exit(launch.plainly(run, parser.parse_args()))

@@ -4,6 +4,7 @@ from seqweave.attention import Attention, Joint, attention
 from seqweave.backends.protocol import Backend
 from seqweave.backends.registry import available_backends, register_backend
 from seqweave.errors import CommunicationError, RankMismatchError
+from seqweave.integrations.enable import disable_parallelism, enable_parallelism
 from seqweave.planning.config import ContextParallelConfig
 from seqweave.planning.layouts import Layout
 from seqweave.planning.masks import (
@@ -37,5 +38,7 @@ __all__ = [
     "attention",
     "attention_backend",
     "available_backends",
+    "disable_parallelism",
+    "enable_parallelism",
     "register_backend",
 ]

@@ -15,6 +15,7 @@ from seqweave.planning.layouts import Layout
 from seqweave.planning.recipes import handle_of, integers
 from seqweave.runtime import groups
 from seqweave.runtime.record import Record
+from seqweave.runtime.sameness import same_op
 from seqweave.runtime.sharding import check_dim, positions_op, unshard_op
 from seqweave.runtime.team import Team
 from seqweave.runtime.transport import Transport
@@ -68,6 +69,7 @@ class ContextParallel:
         self._team = Team(Transport(group, members, float(timeout)), config, bool(check))
         self._handle = handle_of(self._team)
         self.rank, self.size = self._team.rank, self._team.size
+        self.check = self._team.check
 
     def __repr__(self) -> str:
         return f"ContextParallel({self._team.config}, rank={self.rank}, size={self.size})"
@@ -111,6 +113,9 @@ class ContextParallel:
             length = int(self.unshard(integers([tensor.size(dim)]), one_each, dim=0).sum())
             torch._check(length >= 0)
         return unshard_op(tensor, self._handle, [], "", dim, length, gradients, misuse)[0]
+
+    def _check_same(self, tensors: list[Tensor], names: str, notes: str) -> None:
+        same_op(self._handle, tensors, names, notes)
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Record]:

@@ -1,0 +1,87 @@
+"""Parallelise a whole model from outside, and undo it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from seqweave.integrations import hooks
+from seqweave.planning.config import ContextParallelConfig
+from seqweave.planning.layouts import Layout
+from seqweave.runtime.context import ContextParallel
+
+_UNDO = "_seqweave_parallelism"
+
+
+def enable_parallelism(
+    model: Any,
+    cp: Any = None,
+    *,
+    plan: Mapping[str, Any] | None = None,
+    layout: Layout | None = None,
+    sharded_inputs: bool = False,
+) -> None:
+    """Make each rank compute its share of the tokens of an `nn.Module` or a diffusers pipeline.
+
+    All ranks then call the model with the same whole inputs, and get the one-device result. `cp` is
+    a `ContextParallel`, a config (ours or diffusers'), or nothing. `plan` maps module paths to
+    `Split` and `Gather` entries. With `sharded_inputs`, the caller hands in shards of `layout` and
+    gets shards back.
+    """
+    models = hooks.models_of(model)
+    for each in models:
+        if any(_UNDO in vars(module) for module in each.modules()):
+            raise ValueError(
+                f"{type(each).__name__}, or a part of it, is parallel already; "
+                "call disable_parallelism first"
+            )
+    cp = _context(cp)
+    with contextlib.ExitStack() as on_failure:
+        for each in models:
+            undo = hooks.undo_stack(each, _UNDO)
+            on_failure.callback(undo.close)
+            _install(each, cp, plan, layout, sharded_inputs, undo)
+        on_failure.pop_all()
+
+
+def disable_parallelism(model: Any) -> None:
+    """Restore a model or pipeline. One that is not parallel stays as it is."""
+    for each in hooks.models_of(model):
+        if undo := vars(each).get(_UNDO):
+            undo.close()
+
+
+def _install(
+    model: nn.Module,
+    cp: ContextParallel,
+    plan: Mapping[str, Any] | None,
+    layout: Layout | None,
+    sharded_inputs: bool,
+    undo: contextlib.ExitStack,
+) -> None:
+    """Each route registers on `undo` whatever restores the model."""
+    if plan is not None or sharded_inputs:
+        raise ValueError("plans are not supported yet")
+    if layout is not None:
+        raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
+    raise ValueError(f"{type(model).__name__} has no plan of its own; pass plan=")
+
+
+def _context(cp: Any) -> ContextParallel:
+    if isinstance(cp, ContextParallel):
+        return cp
+    if cp is None or isinstance(cp, ContextParallelConfig):
+        return ContextParallel(cp)
+    if diffusers := sys.modules.get("diffusers"):
+        if isinstance(cp, diffusers.ParallelConfig) and cp.context_parallel_config is not None:
+            cp = cp.context_parallel_config
+        if isinstance(cp, diffusers.ContextParallelConfig):
+            config = ContextParallelConfig(cp.ulysses_degree, cp.ring_degree)
+            return ContextParallel(config, mesh=cp.mesh)
+    raise ValueError(
+        f"cp must be a ContextParallel, a ContextParallelConfig or None, got {type(cp).__name__}"
+    )

@@ -37,7 +37,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     names = inspect.signature(pyfuncitem.function).parameters
     keywords = {name: pyfuncitem.funcargs[name] for name in names}
-    _pool.run(pyfuncitem.funcargs["ranks"], pyfuncitem.function, keywords)
+    _pool.run(pyfuncitem.callspec.params["ranks"], pyfuncitem.function, keywords)
     return True
 
 

@@ -1,6 +1,6 @@
 """What seqweave asks of a kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ class Request:
     bias: bool = False  # the mask holds a tensor or a function
     softcap: bool = False
     dropout: bool = False
+    plain: bool = False  # self-attention, full or causal: a few large tiles whose shapes recur
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Backend:
     takes_dropout = False
     has_lse = True  # if not, `forward` returns None for it, and no call that merges is accepted
     blockwise = False  # it holds all scores of a call at once, so calls must be small
+    exact = True  # if not, as when it quantises, the self-check allows a larger error
+    downloads = False  # `refusal` may fetch code, so it is asked only when the backend is named
 
     def refusal(self, request: Request) -> str | None:
         """Why this kernel cannot serve the request (package, device, dtype, sizes), or None."""
@@ -96,6 +100,10 @@ class Backend:
         A backend that does not override this is refused calls that need gradients.
         """
         raise NotImplementedError
+
+    @property
+    def has_backward(self) -> bool:
+        return type(self).backward is not Backend.backward
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

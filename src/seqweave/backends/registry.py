@@ -1,45 +1,156 @@
 """Find the backend for a call."""
 
+from __future__ import annotations
+
 import difflib
+import math
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
 
+import torch
+
+from seqweave.backends import hardware, self_check
 from seqweave.backends.cpu_flash import CpuFlash
+from seqweave.backends.flash import CudaFlash, Flash2, Flash3, Flash4
+from seqweave.backends.flex import Flex
 from seqweave.backends.math import Math
+from seqweave.backends.npu import Npu
 from seqweave.backends.protocol import Backend, Request
+from seqweave.backends.sage import Sage
+from seqweave.backends.sdpa import Cudnn, Efficient, SdpaFlash
 
-_backends: dict[str, Backend] = {backend.name: backend for backend in (CpuFlash(), Math())}
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_TORCH_FLASH = ("cuda_flash", "rocm_flash", "xpu_flash", "cpu_flash")
+_NATIVE = (*_TORCH_FLASH, "efficient", "cudnn", "npu", "math")
+
+# Names that stand for the first of some backends to take the call, fastest first. All but "auto"
+# are diffusers'.
+ALIASES: dict[str, tuple[str, ...]] = {
+    "auto": ("flash_3", "flash_4", "flash", *_NATIVE[:-1], "flex", "math"),
+    "native": _NATIVE,
+    "_native_flash": _TORCH_FLASH,
+    "_native_cudnn": ("cudnn",),
+    "_native_efficient": ("efficient",),
+    "_native_math": ("math",),
+    "_native_npu": ("npu",),
+    "flash_varlen": ("flash",),
+    "flash_varlen_hub": ("flash_hub",),
+    "_flash_3": ("flash_3",),
+    "_flash_varlen_3": ("flash_3",),
+    "_flash_3_hub": ("flash_3_hub",),
+    "_flash_3_varlen_hub": ("flash_3_hub",),
+}
+
+
+def _built_in() -> dict[str, Backend]:
+    flashes = [kind(hub) for kind in (Flash2, Flash3, Flash4) for hub in (False, True)]
+    natives = [CpuFlash(), CudaFlash(), SdpaFlash("rocm"), SdpaFlash("xpu"), Cudnn(), Efficient()]
+    return {each.name: each for each in (*natives, Flex(), *flashes, Sage(), Npu(), Math())}
+
+
+backends = _built_in()
+_RESERVED = {*backends, *ALIASES}
+_failures: dict[tuple[Backend, Request], str | None] = {}
 
 
 def register_backend(backend: Backend) -> None:
-    _backends[backend.name] = backend
+    """Let calls name this backend. It replaces one that was registered under the same name."""
+    if not isinstance(backend, Backend) or not isinstance(backend, Hashable):
+        raise ValueError(f"expected a hashable instance of a seqweave.Backend, got {backend!r}")
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not name or name in _RESERVED:
+        raise ValueError(f"a backend needs a name that seqweave does not use itself, got {name!r}")
+    if backend.takes_packing and not backend.takes_window:
+        raise ValueError(f"backend {name!r} sets takes_packing, which needs takes_window too")
+    backends[name] = backend
+    choose.cache_clear()
 
 
 def available_backends() -> list[str]:
-    return list(_backends)
+    """The backends that take some call on this machine, other than those that would download."""
+    requests = [Request(d, dtype, 64, 64) for d in hardware.local_devices() for dtype in DTYPES]
+    usable = {name for request in requests for name in _accepting(request)}
+    return [name for name in backends if name in usable]
 
 
 def check_name(name: object) -> None:
-    if name != "auto" and name not in _backends:
-        nearest = difflib.get_close_matches(str(name), ["auto", *_backends], n=1, cutoff=0)
+    if not isinstance(name, str) or (name not in backends and name not in ALIASES):
+        nearest = difflib.get_close_matches(str(name), [*backends, *ALIASES], n=1, cutoff=0)
         raise ValueError(f"unknown backend {name!r}; did you mean {nearest[0]!r}?")
 
 
 def refusal(backend: Backend, request: Request) -> str | None:
+    """Why the backend does not accept the request, or None. No kernel runs."""
     for needed, taken, reason in (
         (request.bias, backend.takes_bias, "it takes no tensor or function as a mask"),
         (request.softcap, backend.takes_softcap, "it has no softcap"),
         (request.dropout, backend.takes_dropout, "it has no dropout that backward can replay"),
-        (request.gradients, type(backend).backward is not Backend.backward, "it has no backward"),
+        (request.gradients, backend.has_backward, "it has no backward, so gives no gradients"),
     ):
         if needed and not taken:
             return reason
     return backend.refusal(request)
 
 
+def failure(backend: Backend, request: Request) -> str | None:
+    """What the backend's self-check finds wrong, or None. It runs once for a kind of request."""
+    key = backend, _kind(backend, request)
+    if key not in _failures and not isinstance(backend, Math):
+        if hardware.is_capturing(request.device):
+            raise ValueError("run the attention call once before capturing it in a CUDA graph")
+        _failures[key] = self_check.failure(*key)
+    return _failures.get(key)
+
+
+@lru_cache(maxsize=256)
 def choose(name: str, request: Request) -> Backend:
     check_name(name)
-    if name == "auto":
-        return next(each for each in _backends.values() if not refusal(each, request))
-    if reason := refusal(_backends[name], request):
-        others = [each.name for each in _backends.values() if not refusal(each, request)]
-        raise ValueError(f"backend {name!r} cannot run this call: {reason}. These can: {others}")
-    return _backends[name]
+    reasons = {}
+    for each in _candidates(name, request):
+        backend = backends[each]
+        if reason := refusal(backend, request):
+            reasons[each] = reason
+        elif reason := failure(backend, request):
+            reasons[each] = reason
+            if name in ("auto", "native"):
+                _warn_once(f"seqweave passes over backend {each!r}: {reason}")
+        else:
+            if reasons and each == "math" and hardware.of(request.device).platform != "cpu":
+                _warn_once(
+                    f"no fused attention kernel takes this call on {request.device.type}, so the "
+                    "slow 'math' backend runs it; name a backend to learn why it refuses"
+                )
+            return backend
+    why = "; ".join(f"{each}: {text}" if each != name else text for each, text in reasons.items())
+    raise ValueError(
+        f"backend {name!r} cannot run this call: {why}. These can: {', '.join(_accepting(request))}"
+    )
+
+
+def _candidates(name: str, request: Request) -> Sequence[str]:
+    names = list(ALIASES.get(name, (name,)))
+    # From Hopper on, cuDNN outruns flash-attn 2, but it builds a plan for every new tile shape.
+    if request.plain and "math" in names[1:] and 90 <= hardware.of(request.device).capability < 120:
+        names.remove("cudnn")
+        names.insert(names.index("flash" if "flash" in names else "cuda_flash"), "cudnn")
+    return names
+
+
+def _accepting(request: Request) -> Iterator[str]:
+    for name, backend in backends.items():
+        accepts = not backend.downloads and not refusal(backend, request)
+        if accepts and not _failures.get((backend, _kind(backend, request))):
+            yield name
+
+
+def _kind(backend: Backend, request: Request) -> Request:
+    """What to check for a request. The scale is not the default, to show a kernel that drops it."""
+    kind = replace(request, scale=1.25 / math.sqrt(request.head_size), bias=False, plain=False)
+    return request if backend.refusal(kind) else kind
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from seqweave.cli import bench, plan, verify
+from seqweave.cli import backends, bench, plan, verify
 from seqweave.cli.launch import Parser, plainly
 
-COMMANDS = {"verify": verify, "bench": bench, "plan": plan}
+COMMANDS = {"verify": verify, "bench": bench, "plan": plan, "backends": backends}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

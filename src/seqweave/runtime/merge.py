@@ -8,11 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from seqweave.backends.merges import fused_merge
 from seqweave.backends.selections import Picked, Selection, Sliced
 
 
 def merge_(out: Tensor, lse: Tensor, new_out: Tensor, new_lse: Tensor) -> None:
     """Make `out` and `lse` attention over their keys and the new ones. LSEs are [..., 1]."""
+    if out.dtype == torch.float32 and out.numel() and (fused := fused_merge(out.device)):
+        fused(out, lse, new_out, new_lse)
+        return
     # On a dense copy the CPU takes the same vector path whatever the shard around these rows,
     # which keeps replicated rows bit-identical.
     old_lse, new_lse = lse.contiguous(), new_lse.contiguous()

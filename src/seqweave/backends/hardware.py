@@ -1,0 +1,33 @@
+"""What kind of device a tensor is on."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Hardware(NamedTuple):
+    platform: str  # the device's type, or "rocm" for an AMD GPU, which torch calls "cuda"
+    capability: int = 0  # of an NVIDIA GPU: 90 for sm90
+
+
+def of(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(device.type)
+    if torch.version.hip:
+        return Hardware("rocm")
+    major, minor = torch.cuda.get_device_capability(device)
+    return Hardware("cuda", 10 * major + minor)
+
+
+def local_devices() -> list[torch.device]:
+    """This process's accelerator, if it has one, and the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [torch.device("cpu")]
+    index = torch.accelerator.current_device_index()
+    return [torch.device(accelerator.type, index), torch.device("cpu")]
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is being recorded in a graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,155 @@
+"""Try a backend on small inputs against `math` in float64, before it is trusted with a call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.backends.math import Math
+from seqweave.backends.protocol import Backend, Options, Packing, Request, at_least_float32
+
+# The largest error in an LSE, or in anything else as a share of its largest value. They find wrong
+# conventions, not rounding: float32 may be computed as TF32.
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_INEXACT_TOLERANCE = 0.2
+_HEADS, _KV_HEADS = 4, 2
+_HOST = torch.device("cpu")
+
+
+class _Case(NamedTuple):
+    name: str
+    queries: tuple[int, ...] = (19,)  # several lengths are packed
+    keys: tuple[int, ...] = (37,)
+    causal: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    bias: bool = False
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def failure(backend: Backend, request: Request) -> str | None:
+    """What the backend gets wrong for this kind of request, or None."""
+    device = request.device
+    devices = [] if device.type == "cpu" else [device]
+    for case in _cases(backend):
+        try:
+            with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad():
+                _try(backend, request, case)
+        except torch.OutOfMemoryError:
+            raise  # it says nothing of the backend
+        except Exception as error:
+            found = error if isinstance(error, _Mismatch) else f"it raised {error!r}"
+            return f"it failed its self-check on {device} in {request.dtype}: {case.name}, {found}"
+    return None
+
+
+def _cases(backend: Backend) -> Iterator[_Case]:
+    yield _Case("with no mask")
+    yield _Case("with one query and one key", (1,), (1,))
+    if backend.takes_window:
+        yield _Case("with a causal mask anchored bottom right", window=(None, 0))
+        yield _Case("with a window", window=(5, 2))
+    else:
+        yield _Case("with a causal mask", keys=(19,), causal=True)
+    if backend.takes_packing:
+        yield _Case("with packed sequences", (7, 1, 11), (7, 9, 21), window=(None, 0))
+    if backend.takes_bias:
+        yield _Case("with a bias that hides a row", bias=True)
+
+
+def _try(backend: Backend, request: Request, case: _Case) -> None:
+    dtype, device = backend.working_dtype(request.dtype), request.device
+    tolerance = _TOLERANCES[dtype] if backend.exact else _INEXACT_TOLERANCE
+    generator = torch.Generator(_HOST).manual_seed(0)
+    noise = partial(torch.randn, generator=generator, dtype=torch.float64, device=_HOST)
+    batch, queries, keys = 1 if len(case.keys) > 1 else 2, sum(case.queries), sum(case.keys)
+    query, key, value, grad_out, other_out = (
+        tensor.to(dtype).double()
+        for tensor in (
+            noise(batch, queries, _HEADS, request.head_size),
+            # Keys with a mean show a kernel that subtracts it, and so shifts each shard's LSE.
+            noise(batch, keys, _KV_HEADS, request.head_size) + 0.5,
+            noise(batch, keys, _KV_HEADS, request.value_size),
+            noise(batch, queries, _HEADS, request.value_size),
+            noise(batch, queries, _HEADS, request.value_size),
+        )
+    )
+    options, plain = _options(case, request, dtype, noise(2, batch, _HEADS, queries, keys))
+    out, lse = Math().forward(query, key, value, plain)
+    seen = lse.isfinite()
+    rows = seen.transpose(1, 2)[..., None]
+    out, lse = out.where(rows, 0), lse.where(seen, 0)
+
+    inputs = [each.to(device, dtype, copy=True) for each in (query, key, value)]
+    got_out, got_lse = backend.forward(inputs[0], inputs[1], inputs[2], options)
+    _compare("its output", got_out, out, tolerance * float(out.abs().max()), rows)
+    if backend.has_lse:
+        _compare("its LSE (natural log, [batch, heads, queries])", got_lse, lse, tolerance, seen)
+        if got_lse is not None and got_lse.dtype != at_least_float32(dtype):
+            raise _Mismatch(f"its LSE is {got_lse.dtype}, not {at_least_float32(dtype)}")
+        out, lse = other_out, lse + noise(lse.shape).abs()  # as if merged with other keys
+    if request.gradients:
+        expected = Math().backward(grad_out, query, key, value, out, lse, plain)
+        grad_out, out = grad_out.to(device, dtype), out.to(device, dtype).contiguous()
+        lse = (lse * backend.has_lse).to(device, at_least_float32(dtype)).contiguous()
+        grads = backend.backward(grad_out, inputs[0], inputs[1], inputs[2], out, lse, options)
+        for name, got, wanted in zip(("dQ", "dK", "dV"), grads, expected, strict=True):
+            allowed = tolerance * max(float(wanted.abs().max()), 1)
+            _compare(f"its {name} from a merged output and LSE", got, wanted, allowed)
+    for given, original in zip(inputs, (query, key, value), strict=True):
+        _compare("an input, which it must not write to,", given, original, 0)
+
+
+def _options(
+    case: _Case, request: Request, dtype: torch.dtype, noise: Tensor
+) -> tuple[Options, Options]:
+    """The case for the backend, and for `math`, which gets every mask as a bias."""
+    left, right = (None, 0) if case.causal else case.window
+    blocks = []
+    for queries, keys in zip(case.queries, case.keys, strict=True):
+        block, anchor = torch.ones(queries, keys, dtype=torch.bool, device=_HOST), keys - queries
+        block = block if right is None else block.tril(anchor + right)
+        blocks.append(block if left is None else block.triu(anchor - left))
+    bias = torch.zeros_like(noise[0]).masked_fill_(~torch.block_diag(*blocks), -math.inf)
+    if case.bias:
+        bias = noise[0].to(dtype).double().masked_fill_(noise[0] < -0.5, -math.inf)
+        bias[0, :, 3] = -math.inf
+    dropout = 2 * (noise[1] > 0).double() if request.dropout else None
+    plain = Options(request.scale, softcap=2.0 if request.softcap else None, dropout=dropout)
+
+    packing = None
+    if len(blocks) > 1:
+        query_offsets, key_offsets = (
+            torch.tensor([0, *lengths], device=request.device).cumsum(0, dtype=torch.int32)
+            for lengths in (case.queries, case.keys)
+        )
+        packing = Packing(query_offsets, key_offsets, max(case.queries), max(case.keys))
+    options = replace(
+        plain,
+        causal=case.causal,
+        window=case.window,
+        packing=packing,
+        bias=bias.to(request.device, at_least_float32(dtype)) if case.bias else None,
+        dropout=None if dropout is None else dropout.to(request.device, dtype),
+    )
+    return options, replace(plain, bias=bias)
+
+
+def _compare(
+    name: str, got: Tensor | None, expected: Tensor, allowed: float, where: Tensor | None = None
+) -> None:
+    if got is None or got.shape != expected.shape:
+        found = "is missing" if got is None else f"has shape {list(got.shape)}"
+        raise _Mismatch(f"{name} {found}; expected shape {list(expected.shape)}")
+    errors = (got.cpu().double() - expected).abs()
+    error = float((errors if where is None else errors.where(where, 0)).max())
+    if not error <= allowed:
+        raise _Mismatch(f"{name} is off by {error:.2g}, where {allowed:.2g} is allowed")

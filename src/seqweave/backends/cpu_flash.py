@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqweave.backends import hardware
 from seqweave.backends.protocol import Backend, Options, Request, at_least_float32, heads_first
 
 
@@ -11,8 +12,8 @@ class CpuFlash(Backend):
     takes_bias = True
 
     def refusal(self, request: Request) -> str | None:
-        if request.device.type != "cpu":
-            return f"it runs on the CPU, not on {request.device.type}"
+        if (platform := hardware.of(request.device).platform) != "cpu":
+            return f"it runs on the CPU, not on {platform}"
         if request.head_size != request.value_size:
             return "it needs one head size for keys and values"
         if request.scale <= 0:

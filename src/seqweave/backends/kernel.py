@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from seqweave.backends import hardware
+from seqweave.backends.graphs import kept
 from seqweave.backends.launches import Launch, launches_of
 from seqweave.backends.protocol import Backend, Options, at_least_float32
 from seqweave.backends.selections import Selection
@@ -33,7 +35,6 @@ class Kernel:
     mask_data: Sequence[Tensor]
     dropout_p: float
     seed: Tensor | None
-    _positions: dict[Block, Tensor] = field(default_factory=dict)
 
     def launches(self, job: Job) -> list[Launch]:
         per_pair = self.residual is not None or self.seed is not None
@@ -48,8 +49,9 @@ class Kernel:
         inputs = self._take(launch.rows, queries) + self._take(launch.columns, keys)
         out, lse = self.backend.forward(*inputs, options)  # type: ignore[call-arg, arg-type]
         if lse is None:
-            return out, out.new_zeros(*out.shape[:3], 1, dtype=at_least_float32(self.dtype))
-        lse = lse.transpose(1, 2)[..., None]
+            lse = out.new_zeros(*out.shape[:3], 1, dtype=at_least_float32(self.dtype))
+        else:
+            lse = lse.transpose(1, 2)[..., None]
         if options.bias is not None and (self.residual or isinstance(launch.outline, Tensor)):
             # Kernels differ in what they return for a row that sees nothing; 0 is a legal LSE.
             hidden = (options.bias.amax(-1, keepdim=True) == -math.inf).transpose(1, 2)
@@ -90,7 +92,8 @@ class Kernel:
             grid = self._grid(job, launch)
             dense = additive(self.residual.evaluate(grid), dtype)
             bias = dense if bias is None else torch.where(bias == 0, dense, bias)
-            if bias.amax() == -math.inf:
+            # Skipping a hidden tile makes the host wait, which a CUDA graph cannot record.
+            if not hardware.is_capturing(self.device) and bias.amax() == -math.inf:
                 return None
             bias = bias[(None,) * (4 - bias.dim())]
         if self.seed is not None:
@@ -100,9 +103,6 @@ class Kernel:
         )
 
     def _grid(self, job: Job, launch: Launch) -> Grid:
-        for block in (job.query, job.key):
-            if block not in self._positions:
-                self._positions[block] = block.tokens.positions().to(self.device)
         samples, rows = launch.rows.indices(self.device)
         _, columns = launch.columns.indices(self.device)
         first = job.query.heads.start + launch.rows.heads.start
@@ -110,11 +110,17 @@ class Kernel:
         return Grid(
             samples[:, :, None, None],
             heads[None, :, None, None],
-            self._positions[job.query][rows][:, None, :, None],
-            self._positions[job.key][columns][:, None, None, :],
+            self._positions(job.query)[rows][:, None, :, None],
+            self._positions(job.key)[columns][:, None, None, :],
             self.extent,
             self.mask_data,
         )
+
+    def _positions(self, block: Block) -> Tensor:
+        def upload() -> Tensor:
+            return block.tokens.positions().to(self.device, non_blocking=True)
+
+        return kept(block, "positions", self.device, upload)
 
 
 def _band_bias(
@@ -133,8 +139,8 @@ def _dropout(grid: Grid, seed: Tensor, probability: float, dtype: torch.dtype) -
     """Each pair's fate is a hash of its global indices, whichever rank and tile it falls to."""
     row = (grid.b * grid.extent.heads + grid.h) * grid.extent.queries + grid.i
     draws = _scramble(_scramble(row + seed) + grid.j) & (2**32 - 1)
-    kept = draws >= round(probability * 2**32)
-    return kept.to(dtype).mul_(1 / (1 - probability) if probability < 1 else 0)
+    survives = draws >= round(probability * 2**32)
+    return survives.to(dtype).mul_(1 / (1 - probability) if probability < 1 else 0)
 
 
 def _scramble(bits: Tensor) -> Tensor:

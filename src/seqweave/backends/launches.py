@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqweave.backends.graphs import kept
 from seqweave.backends.protocol import Backend, Packing
 from seqweave.backends.selections import Picked, Selection, Sliced
 from seqweave.planning.bands import Band, grid, split_until
@@ -44,15 +44,13 @@ class _Item(NamedTuple):
     band: Band
 
 
-_cache: weakref.WeakKeyDictionary[Job, dict[object, list[Launch]]] = weakref.WeakKeyDictionary()
-
-
 def launches_of(job: Job, backend: Backend, device: torch.device, per_pair: bool) -> list[Launch]:
     """`per_pair`: a value is made for each pair (a dense mask, dropout), so tiles must be small."""
-    known, key = _cache.setdefault(job, {}), (backend, device, per_pair)
-    if key not in known:
-        known[key] = list(_Lowering(job, backend, device, per_pair).launches())
-    return known[key]
+
+    def lower() -> list[Launch]:
+        return list(_Lowering(job, backend, device, per_pair).launches())
+
+    return kept(job, (backend, per_pair), device, lower)
 
 
 class _Lowering:

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from seqweave.backends import hardware, self_check
+from seqweave.backends import graphs, hardware, self_check
 from seqweave.backends.cpu_flash import CpuFlash
 from seqweave.backends.flash import CudaFlash, Flash2, Flash3, Flash4
 from seqweave.backends.flex import Flex
@@ -97,9 +97,8 @@ def refusal(backend: Backend, request: Request) -> str | None:
 def failure(backend: Backend, request: Request) -> str | None:
     """What the backend's self-check finds wrong, or None. It runs once for a kind of request."""
     key = backend, _kind(backend, request)
-    if key not in _failures and not isinstance(backend, Math):
-        if hardware.is_capturing(request.device):
-            raise ValueError("run the attention call once before capturing it in a CUDA graph")
+    if key not in _failures and type(backend) is not Math:
+        graphs.refuse_capture(request.device)
         _failures[key] = self_check.failure(*key)
     return _failures.get(key)
 

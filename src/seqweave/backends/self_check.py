@@ -72,7 +72,7 @@ def _try(backend: Backend, request: Request, case: _Case) -> None:
     noise = partial(torch.randn, generator=generator, dtype=torch.float64, device=_HOST)
     batch, queries, keys = 1 if len(case.keys) > 1 else 2, sum(case.queries), sum(case.keys)
     query, key, value, grad_out, other_out = (
-        tensor.to(dtype).double()
+        tensor.bfloat16().to(dtype).double()  # exact in whatever precision it multiplies
         for tensor in (
             noise(batch, queries, _HEADS, request.head_size),
             # Keys with a mean show a kernel that subtracts it, and so shifts each shard's LSE.
@@ -90,6 +90,8 @@ def _try(backend: Backend, request: Request, case: _Case) -> None:
 
     inputs = [each.to(device, dtype, copy=True) for each in (query, key, value)]
     got_out, got_lse = backend.forward(inputs[0], inputs[1], inputs[2], options)
+    for given, original in zip(inputs, (query, key, value), strict=True):
+        _compare("an input, which it must not write to,", given, original, 0)
     _compare("its output", got_out, out, tolerance * float(out.abs().max()), rows)
     if backend.has_lse:
         _compare("its LSE (natural log, [batch, heads, queries])", got_lse, lse, tolerance, seen)
@@ -104,8 +106,6 @@ def _try(backend: Backend, request: Request, case: _Case) -> None:
         for name, got, wanted in zip(("dQ", "dK", "dV"), grads, expected, strict=True):
             allowed = tolerance * max(float(wanted.abs().max()), 1)
             _compare(f"its {name} from a merged output and LSE", got, wanted, allowed)
-    for given, original in zip(inputs, (query, key, value), strict=True):
-        _compare("an input, which it must not write to,", given, original, 0)
 
 
 def _options(

@@ -126,6 +126,7 @@ def check(arguments: Arguments, team: Team, fields: dict[str, object]) -> Checke
         bias=pattern.residual is not None,
         softcap=arguments.softcap is not None,
         dropout=arguments.dropout_p > 0,
+        plain=arguments.mask_form in ("", "causal") and kv_layout is layout,
     )
     backend = registry.choose(arguments.backend, request)
     fields["backend"] = backend.name
@@ -247,10 +248,9 @@ def _check_mask(pattern: Pattern, extent: Extent, arguments: Arguments) -> None:
     if pattern.residual is None or 0 in extent:
         return
     # Try a function on the outermost indices now, while all ranks can still raise together.
+    ends = torch.arange(2, device=arguments.query.device)  # not copied there, for CUDA graphs
     b, h, i, j = (
-        torch.tensor([0, size - 1], device=arguments.query.device).view([2] + [1] * (3 - axis))[
-            (None,) * axis
-        ]
+        (ends * (size - 1)).view([1] * axis + [2] + [1] * (3 - axis))
         for axis, size in enumerate(extent)
     )
     shape = pattern.residual.evaluate(Grid(b, h, i, j, extent, arguments.mask_data)).shape

@@ -1,0 +1,128 @@
+"""What a call does to a device, seen on meta tensors: they hold no values for the host to read."""
+
+import contextlib
+import gc
+import importlib
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import seqweave as sw
+from seqweave.backends import graphs, hardware, registry
+from seqweave.planning import planner
+from seqweave.runtime import call, transport
+from seqweave.runtime.arguments import Arguments
+from tests.backends.stand_ins.machine import machine
+
+LENGTH = 48
+MASKS = {
+    "none": None,
+    "causal": sw.Causal(),
+    "documents": sw.Documents([9, 2, 14, 5, 18]) & sw.SlidingWindow(6),
+    "padding": sw.KeyPadding(torch.arange(2 * LENGTH).view(2, -1) % 7 > 1),
+}
+
+
+class Uploads(TorchDispatchMode):
+    """Counts the host tensors that are copied to the device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        tensors = [t for t in tree_leaves([args, result]) if isinstance(t, torch.Tensor)]
+        self.count += len({each.device.type for each in tensors}) > 1
+        return result
+
+
+def both_ways(*flat):
+    """The custom op's two bodies; the op itself would answer meta tensors with its fake."""
+    arguments = Arguments(*flat)
+    out, lse, number = call.forward(arguments)
+    grads = call.backward(arguments, out, out, lse, number)
+    assert [grad.shape for grad in grads] == [each.shape for each in arguments.shards]
+    return out, lse, number
+
+
+@contextlib.contextmanager
+def on_meta():
+    with (
+        machine("cuda"),
+        mock.patch.object(registry, "failure", lambda backend, request: None),
+        mock.patch.object(importlib.import_module("seqweave.attention"), "attention_op", both_ways),
+        mock.patch.object(transport, "carried_devices", lambda group: {"meta"}),
+        mock.patch.multiple(dist, batch_isend_irecv=lambda operations: [], all_reduce=mock.Mock()),
+    ):
+        planner.make_plan.cache_clear()
+        yield
+
+
+def capturing():
+    return mock.patch.object(hardware, "is_capturing", lambda device: True)
+
+
+def attend(cp, **keywords):
+    """The number of uploads that a forward and a backward make."""
+    layout = sw.Layout.zigzag(LENGTH, cp.size)
+    shapes = [(2, layout.sizes[cp.rank], heads, 16) for heads in (6, 3, 3)]
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    with Uploads() as uploads:
+        sw.attention(*tensors, cp=cp, layout=layout, **keywords)
+    return uploads.count
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("backend", ["cuda_flash", "cudnn", "efficient", "math"])
+def test_a_structured_call_never_reads_the_device_and_uploads_only_the_first_time(backend):
+    first = 0
+    with on_meta():
+        for degree in ("ring_degree", "ulysses_degree"):
+            cp = sw.ContextParallel(sw.ContextParallelConfig(**{degree: 3}), check=False)
+            for mask in MASKS.values():
+                first += attend(cp, mask=mask, backend=backend)
+                assert attend(cp, mask=mask, backend=backend) == 0
+    assert first
+
+
+def test_dropout_and_dense_masks_can_be_captured_after_one_call():
+    cp = sw.ContextParallel(check=False)
+    mask = torch.empty(LENGTH, LENGTH, dtype=torch.bool, device="meta")
+    keywords = {"mask": mask & sw.Causal(), "dropout_p": 0.1, "backend": "math"}
+    with on_meta():
+        with mock.patch.object(torch.Tensor, "__bool__", lambda tensor: False):
+            assert attend(cp, **keywords)
+        with capturing():
+            assert attend(cp, **keywords) == 0
+
+
+def test_a_first_call_cannot_be_captured():
+    with on_meta(), capturing(), pytest.raises(ValueError, match="once, just before capturing"):
+        attend(sw.ContextParallel(check=False), mask=MASKS["documents"])
+    with machine("cuda"), capturing(), pytest.raises(ValueError, match="just before capturing"):
+        registry.choose("auto", registry.Request(torch.device("cpu"), torch.float16, 8, 8))
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_index_tensors_outlive_their_plan_only_under_a_graph(captured):
+    def remember(self, query, key, value, options):
+        offsets.append(weakref.ref(options.packing.query_offsets))
+        return forward(self, query, key, value, options)
+
+    offsets, forward, cp = [], registry.CudaFlash.forward, sw.ContextParallel(check=False)
+    mask = sw.Documents([9, 39])
+    with (
+        on_meta(),
+        mock.patch.object(registry.CudaFlash, "forward", remember),
+        mock.patch.object(graphs, "_captured", set()),
+    ):
+        attend(cp, mask=mask)
+        with capturing() if captured else contextlib.nullcontext():
+            attend(cp, mask=mask)
+        planner.make_plan.cache_clear()
+        gc.collect()
+        assert [each() is not None for each in offsets] == [captured] * 2

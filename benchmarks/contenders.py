@@ -4,6 +4,8 @@ Each takes the whole query, key, value and upstream gradient, and returns its la
 that runs once and gives this rank's output and gradients. Sharding is not timed.
 """
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, ParallelConfig
@@ -48,11 +50,7 @@ def diffusers_ulysses(work, tensors):
     parallel.setup(dist.get_rank(), 2, torch.device("cpu"), mesh=mesh)
     layout = sw.Layout.contiguous(work.length, 2)
 
-    def attend(query, *keys):
-        if work.kv_heads != work.heads:  # it takes no grouped heads
-            keys = [each.repeat_interleave(work.heads // work.kv_heads, 2) for each in keys]
-        return dispatch_attention_fn(query, *keys, is_causal=work.causal, parallel_config=parallel)
-
+    attend = partial(dispatch_attention_fn, parallel_config=parallel)
     return layout, _with_autograd(work, attend, _shards(tensors, layout))
 
 
@@ -113,10 +111,11 @@ def plain_ulysses(work, tensors):
 
 def peers(work, tensors):
     found = {}
-    if not work.documents and not work.window:  # these two take no such masks
+    if not work.causal:  # it refuses causal calls
         found["diffusers Ulysses"] = diffusers_ulysses(work, tensors)
-        if work.ulysses:
-            return found
+    if work.ulysses:
+        return found
+    if not work.documents and not work.window:  # it takes no such masks
         found["PyTorch ring, all-to-all"] = pytorch_ring(work, tensors, "ALL_TO_ALL")
         found["PyTorch ring, all-gather"] = pytorch_ring(work, tensors, "ALL_GATHER")
     return found | {"plain Ulysses": plain_ulysses(work, tensors)}

@@ -1,4 +1,4 @@
-"""Time seqweave beside the floor and its peers, on 2 ranks of 1 thread, over loopback and a link."""
+"""Time seqweave beside the floor and its peers, on 2 ranks of 1 thread, on loopback and a link."""
 
 import contextlib
 import io

@@ -81,8 +81,10 @@ def attention(
         ("sinks", (sinks,), (Tensor, type(None))),
         ("backend", (backend,), (str, type(None))),
     )
+    misuse = misuse or _partly_meta([query, key, value, *joints, sinks, mask])
     if misuse:
-        query = key = value = query if isinstance(query, Tensor) else torch.empty(0, device="cpu")
+        usable = isinstance(query, Tensor) and not query.is_meta
+        query = key = value = query if usable else torch.empty(0, device="cpu")
         layout = kv_layout = mask = joint = scale = softcap = sinks = backend = None
         joints, dropout_p = [None] * 3, 0.0
     mask = None if mask is None else as_mask(mask)
@@ -160,6 +162,13 @@ def _wrong_type(*rules: tuple[str, Any, tuple[type, ...]]) -> str:
             if not isinstance(value, types):
                 return f"{name} must be of type {types[0].__name__}, got {type(value).__name__}"
     return ""
+
+
+def _partly_meta(values: list[Any]) -> str:
+    """One meta tensor would send the whole op to its shape-only kernel, which cannot object."""
+    on_meta = [value.is_meta for value in values if isinstance(value, Tensor)]
+    mixed = any(on_meta) and not all(on_meta)
+    return "tensors must be on one device; some are on meta" if mixed else ""
 
 
 def _needs_gradients(tensors: list[Any]) -> bool:

@@ -64,7 +64,7 @@ class _Work:
         """About how many keys both sides of a cut before this row need; none between documents."""
         piece = bisect_right(self.knots, row) - 1
         pairs = self.constants[piece] + self.slopes[piece] * row
-        return (pairs - self.opening.get(row, 0)) / self.copies
+        return (pairs - self.opening.get(row, 0)) / max(self.copies, 1)
 
 
 class _Circle:
@@ -119,9 +119,16 @@ def balanced_runs(length: int, ranks: int, pattern: Pattern) -> list[list[range]
     work = _Work(found)
     even = split_evenly(range(length), ranks)
     limit = (1 + TOLERANCE) * work.before(length) / ranks
-    if length < 2 * ranks or max(map(work.within, even)) <= limit:
-        return [[run] for run in even]
-    return _deal([range(length)], [len(run) for run in even], work, limit)
+    contiguous = [[run] for run in even]
+    if length < 2 * ranks:
+        return contiguous
+
+    def cost(own: list[list[range]]) -> tuple[float, float]:
+        busiest = max(sum(map(work.within, runs)) for runs in own)
+        return max(busiest, limit), sum(work.shared_keys(r.start) for runs in own for r in runs)
+
+    dealt = _deal([range(length)], [len(run) for run in even], work, limit)
+    return min(contiguous, dealt, key=cost)
 
 
 def _deal(runs: list[range], sizes: list[int], work: _Work, limit: float) -> list[list[range]]:

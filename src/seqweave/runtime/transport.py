@@ -138,12 +138,13 @@ class Transport:
                 works = [(_collective(carrier, method, order, outbox, inbox), None)]
 
         def arrival() -> dict[int, list[Tensor]]:
-            nonlocal outbox  # held until now: the wire may still be reading it
+            nonlocal outbox, inbox  # held until now, as the wire uses them, and no longer
             link.wait(doing, works)
-            works.clear()
-            del outbox
             inbox.bytes = inbox.bytes.to(device)
-            return inbox.tensors() | kept
+            arrived = inbox.tensors() | kept
+            works.clear()
+            del outbox, inbox
+            return arrived
 
         return arrival
 

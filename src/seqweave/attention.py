@@ -61,6 +61,8 @@ def attention(
     `[batch, heads, local length]` and has no gradient.
     """
     around = scope.state.scope
+    if around.router is not None and isinstance(query, Tensor) and isinstance(key, Tensor):
+        around = around.router.route(around, query, key, cp, layout, is_causal or mask is not None)
     if cp is None or cp is around.cp:
         cp = around.cp
         if layout is None:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 from seqweave.backends.registry import check_name
 from seqweave.planning.layouts import Layout
@@ -18,6 +21,27 @@ class Scope(NamedTuple):
     kv_layout: Layout | None = None
     backend: str = "auto"
     layer: str = ""  # a module's path, which the ranks compare and errors name
+    router: Router | None = None
+    checkpoint: object = None  # the one that was open when the router was entered
+
+    @property
+    def where(self) -> str:
+        return f" in layer {self.layer}" if self.layer else ""
+
+
+class Router(Protocol):
+    """Hears of each attention call in a model, and says how its tensors are sharded."""
+
+    def route(
+        self,
+        around: Scope,
+        query: Tensor,
+        key: Tensor,
+        cp: ContextParallel | None,
+        layout: Layout | None,
+        masked: bool,
+    ) -> Scope:
+        """The defaults for a call that has these arguments of its own."""
 
 
 class _State(threading.local):  # torch.compile can trace this, and not a ContextVar
@@ -30,11 +54,12 @@ state = _State()
 
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
-    outer, state.scope = state.scope, scope
+    outer = state.scope
+    assign(state, "scope", scope)
     try:
         yield
     finally:
-        state.scope = outer
+        assign(state, "scope", outer)
 
 
 @contextlib.contextmanager
@@ -43,3 +68,22 @@ def attention_backend(name: str) -> Iterator[None]:
     check_name(name)
     with entered(state.scope._replace(backend=name)):
         yield
+
+
+def assign(target: object, name: str, value: object) -> None:
+    """`setattr` as a `forward_only` effect."""
+    forward_only(_assign, target, name, value)
+
+
+def forward_only(effect: Callable[..., None], *arguments: Any) -> None:
+    """Run a side effect that backward need not repeat. A compiled checkpoint refuses any other."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            effect, *arguments
+        )
+    else:
+        effect(*arguments)
+
+
+def _assign(target: object, name: str, value: object) -> None:
+    setattr(target, name, value)

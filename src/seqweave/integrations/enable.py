@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.integrations import hooks
+from seqweave.integrations import diffusers, hooks, plans
+from seqweave.integrations.calls import check_layout
+from seqweave.integrations.routes import Route
 from seqweave.planning.config import ContextParallelConfig
 from seqweave.planning.layouts import Layout
 from seqweave.runtime.context import ContextParallel
@@ -65,10 +67,32 @@ def _install(
 ) -> None:
     """Each route registers on `undo` whatever restores the model."""
     if plan is not None or sharded_inputs:
-        raise ValueError("plans are not supported yet")
+        return _install_stated(model, cp, plan, layout, sharded_inputs, undo)
     if layout is not None:
         raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
+    if diffusers.has_plan(model):
+        return diffusers.install(model, cp, undo)
     raise ValueError(f"{type(model).__name__} has no plan of its own; pass plan=")
+
+
+def _install_stated(
+    model: nn.Module,
+    cp: ContextParallel,
+    plan: Mapping[str, Any] | None,
+    layout: Layout | None,
+    sharded_inputs: bool,
+    undo: contextlib.ExitStack,
+) -> None:
+    check_layout(layout, cp)
+    if plan is None:
+        Route(cp, layout).install(model, undo)
+    elif sharded_inputs:
+        raise ValueError("a plan splits whole inputs, so pass plan= or sharded_inputs, not both")
+    elif diffusers.is_model(model):
+        diffusers.DiffusersRoute(cp, layout, diffusers.translated(plan)).install(model, undo)
+    else:
+        plans.Planned(cp, layout, plan).install(model, undo)
+    diffusers.follow_backends(model, undo)
 
 
 def _context(cp: Any) -> ContextParallel:
@@ -76,10 +100,10 @@ def _context(cp: Any) -> ContextParallel:
         return cp
     if cp is None or isinstance(cp, ContextParallelConfig):
         return ContextParallel(cp)
-    if diffusers := sys.modules.get("diffusers"):
-        if isinstance(cp, diffusers.ParallelConfig) and cp.context_parallel_config is not None:
+    if host := sys.modules.get("diffusers"):
+        if isinstance(cp, host.ParallelConfig) and cp.context_parallel_config is not None:
             cp = cp.context_parallel_config
-        if isinstance(cp, diffusers.ContextParallelConfig):
+        if isinstance(cp, host.ContextParallelConfig):
             config = ContextParallelConfig(cp.ulysses_degree, cp.ring_degree)
             return ContextParallel(config, mesh=cp.mesh)
     raise ValueError(

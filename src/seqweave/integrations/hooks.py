@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+# The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
 
 def models_of(model: Any) -> list[nn.Module]:
-    """The module itself, without `torch.compile`'s wrapper, or a pipeline's transformers."""
+    """The module itself, out of any wrappers, or a pipeline's transformers."""
     if isinstance(model, nn.Module):
-        return [model._modules.get("_orig_mod") or model]
+        return [_unwrapped(model)]
     diffusers = sys.modules.get("diffusers")
     if not diffusers or not isinstance(model, diffusers.DiffusionPipeline):
         raise ValueError(
             f"expected an nn.Module or a diffusers pipeline, got {type(model).__name__}"
         )
     found = [
-        models_of(part)[0]
+        _unwrapped(part)
         for name, part in model.components.items()
         if "transformer" in name and isinstance(part, nn.Module)
     ]
@@ -29,10 +34,36 @@ def models_of(model: Any) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    names = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPED
+    inner = [child for name, child in module.named_children() if name in names]
+    return _unwrapped(inner[0]) if inner else module
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module by its path, as if none were wrapped."""
+    return {
+        ".".join(name for name in path.split(".") if name not in _WRAPPED): module
+        for path, module in model.named_modules(remove_duplicate=False)
+    }
+
+
+class Undo(contextlib.ExitStack):
+    """In a deep copy of a model, its callbacks restore the copy and not the original."""
+
+    def callback(self, callback: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        self.push(partial(_call, partial(callback, *args, **keywords)))
+        return callback
+
+
+def _call(callback: Callable[[], object], *exception: object) -> None:
+    callback()
+
+
 def undo_stack(model: nn.Module, attribute: str) -> contextlib.ExitStack:
     """A stack that the model holds under `attribute` until it is closed."""
-    undo = vars(model)[attribute] = contextlib.ExitStack()
-    undo.callback(vars(model).pop, attribute)
+    undo = vars(model)[attribute] = Undo()
+    undo.callback(delattr, model, attribute)
     undo.callback(_forget_compiled)
     _forget_compiled()
     return undo

@@ -79,7 +79,7 @@ def sharded_sdpa(
             mask=mask,
             scale=scale,
             dropout_p=dropout_p,
-            backend=_backend(around.backend, general),
+            backend=_backend(around, general),
         )
     out = out.transpose(1, 2).unflatten(0, batch)
     return out.reshape(out.shape[-dims:]) if dims < 4 else out
@@ -102,14 +102,25 @@ def _one_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor.expand(*batch, *tensor.shape[-3:]).flatten(0, -4)
 
 
-@torch.compiler.assume_constant_result
-def _backend(chosen: str, general: bool) -> str:
+def _backend(around: scope.Scope, general: bool) -> str:
     """The backend that keeps to `sdpa_kernel()`. A `general` call has a dense mask or dropout."""
-    allowed = [name for name, enabled in _KERNELS.items() if enabled()]
-    if len(allowed) == len(_KERNELS) or chosen in allowed:
-        return chosen
-    if chosen not in ("auto", "native") or not allowed:
-        return f"{chosen}, while sdpa_kernel() allows only {allowed}"  # no backend has this name
-    available = available_backends()
-    usable = [name for name in allowed if name in available] or allowed
-    return usable[-1 if general else 0]
+    allowed = _allowed_kernels()
+    if len(allowed) == len(_KERNELS) or around.backend in allowed:
+        return around.backend
+    if around.backend not in ("auto", "native") or not allowed:
+        raise ValueError(
+            f"backend {around.backend!r} was chosen{around.where}, but sdpa_kernel() allows only "
+            f"{list(allowed)}; drop one of the two choices"
+        )
+    return _best_of(allowed, general)
+
+
+@torch.compiler.assume_constant_result
+def _allowed_kernels() -> tuple[str, ...]:
+    return tuple(name for name, enabled in _KERNELS.items() if enabled())
+
+
+@torch.compiler.assume_constant_result
+def _best_of(allowed: tuple[str, ...], general: bool) -> str:
+    available = available_backends() if len(allowed) > 1 else []
+    return ([name for name in allowed if name in available] or allowed)[-1 if general else 0]

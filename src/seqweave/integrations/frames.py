@@ -1,0 +1,94 @@
+"""Hooks that give a module's forward its own scope, also when a checkpoint replays it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from seqweave import scope
+from seqweave.integrations import hooks, interception
+from seqweave.scope import Scope
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Entry(NamedTuple):
+    """What to restore when a forward ends."""
+
+    token: str
+    scope: Scope
+    intercepted: bool
+    saved: Any
+    outer: _Entry | None
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.entry: _Entry | None = None
+
+
+_open = _Open()
+
+
+class Frame:
+    """Subclasses fill in the steps: `enter` before the forward, `leave` and `exit` after it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+        self._token = f"{type(self).__name__} {self._pattern}"
+
+    @property
+    def layer(self) -> str:
+        """The path. Compiled, it has no indices, so that repeated blocks can share a graph."""
+        return self._pattern if torch.compiler.is_compiling() else self._path
+
+    def attach(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        """The frame goes inside the hooks that the module has already."""
+        for handle in (
+            module.register_forward_pre_hook(self._push, with_kwargs=True),
+            module.register_forward_hook(self._pop, prepend=True, always_call=True),
+            module.register_forward_hook(self.leave, prepend=True),
+        ):
+            undo.callback(handle.remove)
+
+    def enter(self, module: nn.Module, arguments: Arguments) -> tuple[Scope, Any]:
+        """The scope of the forward, and something for `exit`."""
+        raise NotImplementedError
+
+    def leave(self, module: nn.Module, args: object, output: Any) -> Any:
+        return output
+
+    def exit(self, module: nn.Module, saved: Any) -> None:
+        """Runs even if the forward raised."""
+
+    def _push(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inside, saved = self.enter(module, (args, kwargs))
+        entry = _Entry(self._token, scope.state.scope, interception.start(), saved, _open.entry)
+        scope.assign(_open, "entry", entry)
+        scope.assign(scope.state, "scope", inside)
+
+    def _pop(self, module: nn.Module, args: object, output: object) -> None:
+        entry = _open.entry
+        if entry is None or entry.token != self._token:
+            return  # a hook raised before this frame was entered
+        self.exit(module, entry.saved)
+        scope.assign(_open, "entry", entry.outer)
+        scope.assign(scope.state, "scope", entry.scope)
+        if entry.intercepted:
+            interception.stop()
+
+
+def may_attend(model: nn.Module) -> dict[str, nn.Module]:
+    """The model and those of its modules whose own forward could call attention, by path."""
+    found: dict[nn.Module, str] = {model: ""}
+    for path, module in hooks.modules_of(model).items():
+        stock = type(module).forward.__module__.startswith("torch.nn.")
+        if not stock or isinstance(module, nn.MultiheadAttention):
+            found.setdefault(module, path)
+    return {path: module for module, path in found.items()}

@@ -1,0 +1,151 @@
+"""Catch `scaled_dot_product_attention`, however it was imported, and give it to the scope."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from seqweave import scope
+from seqweave.integrations import checkpoints
+from seqweave.integrations.calls import Call, check_layout
+from seqweave.integrations.multi_head import multi_head_attention
+from seqweave.integrations.sdpa import sharded_sdpa
+from seqweave.planning.layouts import Layout
+from seqweave.runtime.context import ContextParallel
+
+_aten = torch.ops.aten
+_SDPA = (
+    functional.scaled_dot_product_attention,
+    _aten.scaled_dot_product_attention,
+    _aten.scaled_dot_product_attention.default,
+)
+_SOFTMAX = (functional.softmax, torch.softmax, Tensor.softmax)
+_FUSED = (torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd)
+_WATCHED = frozenset((*_SDPA, *_SOFTMAX, *_FUSED, functional.multi_head_attention_forward))
+
+
+@contextlib.contextmanager
+def context_parallel(
+    cp: ContextParallel, layout: Layout | None = None, *, kv_layout: Layout | None = None
+) -> Iterator[None]:
+    """Run the SDPA calls inside, and `attention` calls with no `cp`, on shards of these layouts."""
+    if not isinstance(cp, ContextParallel):
+        raise ValueError(f"cp must be a seqweave.ContextParallel, got {type(cp).__name__}")
+    check_layout(layout, cp)
+    check_layout(kv_layout, cp)
+    call = Call(cp, layout, kv_layout)
+    inside = scope.state.scope._replace(router=call, checkpoint=checkpoints.at_entry())
+    with scope.entered(inside), _intercepting():
+        yield
+
+
+def start() -> bool:
+    """Begin to intercept, and say whether that is new. If so, `stop` must follow."""
+    if any(isinstance(mode, _Interceptor) for mode in _get_current_function_mode_stack()):
+        return False
+    scope.forward_only(_push)
+    return True
+
+
+def stop() -> None:
+    scope.forward_only(_pop)
+
+
+def _push() -> None:
+    _INTERCEPTOR.__enter__()
+
+
+def _pop() -> None:
+    _INTERCEPTOR.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _intercepting() -> Iterator[None]:
+    started = start()
+    try:
+        yield
+    finally:
+        if started:
+            stop()
+
+
+class _Interceptor(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            return _higher_order(function, args, kwargs)
+        if function in _WATCHED:
+            return _watched(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+_INTERCEPTOR = _Interceptor()
+
+
+def _watched(function: Any, args: Any, kwargs: Any) -> Any:
+    around = scope.state.scope
+    call = around.router
+    if isinstance(call, Call):
+        if function in _SDPA:
+            return call.sdpa(*args, **kwargs)
+        if function is functional.multi_head_attention_forward:
+            return multi_head_attention(call, *args, **kwargs)
+        if function in _FUSED:
+            _refuse(call, "a fused transformer layer")
+        elif args and _is_square(args[0]) and call.holds(args[0].size(-1)):
+            _refuse(call, "a softmax over attention scores")
+    elif function in _SDPA and around.backend != "auto" and _is_plain(*args, **kwargs):
+        return sharded_sdpa(None, None, None, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _is_square(scores: Tensor) -> bool:
+    return scores.dim() > 3 and scores.size(-1) == scores.size(-2)
+
+
+def _is_plain(query: Tensor, key: Tensor, *_: Any, **__: Any) -> bool:
+    """A tensor subclass has its own way to attend."""
+    return type(query) is Tensor and type(key) is Tensor
+
+
+def _higher_order(function: Any, args: Any, kwargs: Any) -> Any:
+    """The compiler traces the body of a checkpoint or `torch.cond` with this mode set aside."""
+    call = scope.state.scope.router
+    if function.__name__ == "flex_attention":
+        if isinstance(call, Call):
+            _refuse(call, "flex_attention")
+        return function(*args, **kwargs)
+    if not torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    result = function(*[_reentering(each) if callable(each) else each for each in args], **kwargs)
+    if isinstance(call, Call):
+        scope.assign(call, "attended", True)  # what the body assigned is lost
+    return result
+
+
+def _reentering(body: Callable[..., Any]) -> Callable[..., Any]:
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        with _intercepting():
+            return body(*args, **kwargs)
+
+    return intercepted
+
+
+def _refuse(call: Call, what: str) -> None:
+    if call.is_split and call.cp.size > 1:
+        raise unrouted(f"{what}{scope.state.scope.where}")
+
+
+def unrouted(what: str) -> ValueError:
+    return ValueError(
+        f"{what} ran without seqweave, on this rank's shard alone. The tokens are split, so "
+        "attention must call scaled_dot_product_attention or seqweave.attention"
+    )

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test lint demo bench soak
+.PHONY: test lint demo bench soak gpu-check
 
 test: lint
 	$(BIN)/pytest -q
@@ -21,6 +21,15 @@ bench: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# With the Python at hand, which has the machine's own torch and kernels. It installs nothing.
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@$(PYTHON) -c "import torch; torch.accelerator.is_available() or print('No accelerator: the device tests skip, and the rest runs on the CPU.')"
+	$(PYTHON) -m seqweave backends
+	$(PYTHON) -m pytest -q -rs tests/backends/test_devices.py
+	$(PYTHON) -m seqweave verify --ranks 4
+	$(PYTHON) -m seqweave bench --length 2048 --rounds 3
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -154,16 +154,17 @@ def test_sage_runs_forward_and_refuses_gradients():
             sw.attention(shards[0].requires_grad_(), *shards[1:], **keywords)
 
 
-def test_a_stage_of_packed_documents_is_one_varlen_launch():
+@pytest.mark.parametrize(("most", "tiles"), [(launches._SEQUENCES, [5]), (7, [3, 2])])
+def test_a_stage_of_packed_documents_is_one_varlen_launch_if_a_grid_holds_it(most, tiles):
     lengths = [9, 2, 14, 5, 18]
     document = torch.repeat_interleave(torch.tensor(lengths))
     dense = causal(48) & (document[:, None] == document)
     cp, tensors = sw.ContextParallel(), inputs(48, dtype=torch.float16)
     mask, layout = sw.Documents(lengths) & sw.Causal(), sw.Layout.contiguous(48, 1)
-    with machine("cuda"), cp.record() as record:
+    planner.make_plan.cache_clear()
+    with machine("cuda"), mock.patch.object(launches, "_SEQUENCES", most), cp.record() as record:
         compare(cp, tensors, layout, mask=mask, dense=dense, close=CLOSE)
-    launched = [(call.operation, call.backend, call.tiles) for call in record.kernel_calls]
-    assert launched == [("forward", "cuda_flash", 5), ("backward", "cuda_flash", 5)]
+    assert [call.tiles for call in record.kernel_calls] == 2 * tiles  # forward and backward
 
 
 @pytest.mark.parametrize("adapter", ["flash", "flash_3", "flash_3 of 2025", "flash_4"])

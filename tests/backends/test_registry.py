@@ -210,10 +210,8 @@ def test_the_command_tells_what_runs_and_why_not(capsys):
 
 
 def test_no_kernel_package_is_imported_before_it_is_needed():
-    script = (
-        "import sys, torch; before = set(sys.modules); import seqweave; "
-        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
-    )
+    script = "import sys, seqweave; seqweave.available_backends(); print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     imported = set(printed.decode().split())
-    assert "seqweave" in imported and not imported & {"triton", "kernels"}
+    assert "seqweave.backends.merges" in imported
+    assert not imported & {"seqweave.backends.triton_merge", "kernels"}

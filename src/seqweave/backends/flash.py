@@ -142,20 +142,20 @@ class Flash2(_Package):
     platforms = ("cuda", "rocm")
 
     def further_refusal(self, request: Request, kernels: Any) -> str | None:
-        if "window_size" in inspect.signature(kernels._flash_attn_forward).parameters:
+        if not hasattr(kernels, "_wrapped_flash_attn_forward"):
             return f"it needs {self.package}, and the installed one is older"
         return None
 
     def run(self, inputs: Sequence[Tensor], form: _Form) -> Sequence[Tensor]:
-        kernels = self.kernels
-        run = kernels._flash_attn_varlen_forward if form.packed else kernels._flash_attn_forward
-        return run(*inputs, **self._keywords(form), return_softmax=False)
+        return self._op("forward", form)(*inputs, **self._keywords(form), return_softmax=False)
 
     def run_backward(self, tensors: Sequence[Tensor], form: _Form) -> Sequence[Tensor]:
-        kernels, grads = self.kernels, _empty_gradients(tensors)
-        run = kernels._flash_attn_varlen_backward if form.packed else kernels._flash_attn_backward
+        run, grads = self._op("backward", form), _empty_gradients(tensors)
         run(*tensors, *grads, **self._keywords(form), deterministic=_deterministic())
         return grads
+
+    def _op(self, direction: str, form: _Form) -> Any:
+        return getattr(self.kernels, f"_wrapped_flash_attn_{'varlen_' * form.packed}{direction}")
 
     def _keywords(self, form: _Form) -> dict[str, Any]:
         return {

@@ -21,6 +21,7 @@ _SMALL = 128 * 128  # pairs; a kernel call for so few costs more in Python than 
 _NARROW = 1024  # diagonals; so narrow a band runs faster in strips than in triangles
 _STRIP = 256  # rows
 _STACKED_TOKENS = 2**13  # bounds the copy that one launch of stacked tiles makes
+_SEQUENCES = 2**16 - 1  # in one launch: a GPU's grid has no more blocks along that axis
 _BLOCK_SIDES = {"cpu": 512}  # of a tile whose every pair is held in memory; elsewhere 2048
 
 
@@ -98,14 +99,15 @@ class _Lowering:
         samples = max(item.samples.stop for item in items)
         budget = 4 * held * samples if self.packed else _STACKED_TOKENS
         batch: list[_Item] = []
-        tokens = 0
+        tokens = sequences = 0
         for item in items:
             size = len(item.samples) * (item.band.rows + item.band.columns)
-            if batch and tokens + size > budget:
+            if batch and (tokens + size > budget or sequences + len(item.samples) > _SEQUENCES):
                 yield batch
-                batch, tokens = [], 0
+                batch, tokens, sequences = [], 0, 0
             batch.append(item)
             tokens += size
+            sequences += len(item.samples)
         yield batch
 
     def launch(self, items: list[_Item], heads: range, kv_heads: range) -> Launch:

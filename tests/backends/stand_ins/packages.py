@@ -75,10 +75,10 @@ def flash_attn_2():
         )
 
     return SimpleNamespace(
-        _flash_attn_forward=_opaque(forward),
-        _flash_attn_backward=_opaque(backward),
-        _flash_attn_varlen_forward=_opaque(varlen_forward),
-        _flash_attn_varlen_backward=_opaque(varlen_backward),
+        _wrapped_flash_attn_forward=forward,
+        _wrapped_flash_attn_backward=backward,
+        _wrapped_flash_attn_varlen_forward=varlen_forward,
+        _wrapped_flash_attn_varlen_backward=varlen_backward,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 from seqweave import scope
 from seqweave.backends.registry import check_name
@@ -60,6 +61,26 @@ def attention(
     each query head. With `return_lse` the result is `(out, lse)`, where `lse` is
     `[batch, heads, local length]` and has no gradient.
     """
+    if not type(query) is type(key) is type(value) is Tensor and _overridden(query, key, value):
+        return handle_torch_function(
+            attention,
+            (query, key, value),
+            query,
+            key,
+            value,
+            cp=cp,
+            layout=layout,
+            kv_layout=kv_layout,
+            mask=mask,
+            is_causal=is_causal,
+            joint=joint,
+            scale=scale,
+            dropout_p=dropout_p,
+            softcap=softcap,
+            sinks=sinks,
+            backend=backend,
+            return_lse=return_lse,
+        )
     around = scope.state.scope
     if around.router is not None and isinstance(query, Tensor) and isinstance(key, Tensor):
         around = around.router.route(around, query, key, cp, layout, is_causal or mask is not None)
@@ -156,6 +177,11 @@ class Attention(nn.Module):
 
 
 _CAUSAL = Causal()
+
+
+def _overridden(*tensors: Any) -> bool:
+    """Whether a tensor subclass wants to run the call, as it may with torch's own functions."""
+    return not torch.compiler.is_compiling() and has_torch_function(tensors)
 
 
 def _wrong_type(*rules: tuple[str, Any, tuple[type, ...]]) -> str:

@@ -71,6 +71,8 @@ def has_plan(model: nn.Module) -> bool:
 
 
 def install(model: nn.Module, cp: ContextParallel, undo: contextlib.ExitStack) -> None:
+    from seqweave.integrations import automatic  # it imports the compiler, which takes a while
+
     plan, modules = translated(model._cp_plan), hooks.modules_of(model)
     owner = next(each for each in type(model).__mro__ if "_cp_plan" in vars(each))
     stock = "_cp_plan" not in vars(model) and owner.__module__.startswith("diffusers.")
@@ -83,6 +85,8 @@ def install(model: nn.Module, cp: ContextParallel, undo: contextlib.ExitStack) -
     route = DiffusersRoute(cp, None, plan)
     route.trusted = stock and type(model).forward is owner.forward  # type: ignore[attr-defined]
     route.install(model, undo)
+    route.hands_over = True
+    automatic.install(model, cp, undo, when=route.stands_aside)
     follow_backends(model, undo)
 
 
@@ -118,6 +122,7 @@ def uncovered(model: nn.Module, arguments: Mapping[str, Any]) -> str | None:
 
 class DiffusersRoute(Planned):
     trusted = False  # the plan and the forward are diffusers' own
+    hands_over = False  # a call that the plan does not cover is sharded with no plan
 
     def install(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
         if getattr(model, "_parallel_config", None) is not None:
@@ -132,15 +137,21 @@ class DiffusersRoute(Planned):
         return {"": model, **_attention_layers(model)} if self.trusted else may_attend(model)
 
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall | None:
+        reason = uncovered(model, arguments)
+        if reason and self.hands_over:
+            return None
         call = super().begin(model, arguments)
         assert call is not None
-        if reason := uncovered(model, arguments):
+        if reason:
             raise ValueError(f"the plan of {type(model).__name__} does not cover {reason}")
         call.trusted = self.trusted
         if self.text_first and self.trusted:
             names = "encoder_hidden_states", "hidden_states"
             call.joined = tuple(arguments[name].size(1) for name in names)
         return call
+
+    def stands_aside(self) -> bool:
+        return self.call is None and self.in_call()
 
     def must_attend(self, module: nn.Module) -> bool:
         processor = getattr(module, "processor", None)

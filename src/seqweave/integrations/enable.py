@@ -72,7 +72,10 @@ def _install(
         raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
     if diffusers.has_plan(model):
         return diffusers.install(model, cp, undo)
-    raise ValueError(f"{type(model).__name__} has no plan of its own; pass plan=")
+    from seqweave.integrations import automatic  # it imports the compiler, which takes a while
+
+    automatic.install(model, cp, undo)
+    return diffusers.follow_backends(model, undo)
 
 
 def _install_stated(

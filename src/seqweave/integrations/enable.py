@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.integrations import diffusers, hooks, plans
+from seqweave.integrations import diffusers, hooks, plans, transformers
 from seqweave.integrations.calls import check_layout
 from seqweave.integrations.routes import Route
 from seqweave.planning.config import ContextParallelConfig
@@ -72,6 +72,8 @@ def _install(
         raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
     if diffusers.has_plan(model):
         return diffusers.install(model, cp, undo)
+    if transformers.accepts(model):
+        return transformers.install(model, cp, undo)
     from seqweave.integrations import automatic  # it imports the compiler, which takes a while
 
     automatic.install(model, cp, undo)

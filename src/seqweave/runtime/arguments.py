@@ -128,7 +128,12 @@ def check(arguments: Arguments, team: Team, fields: dict[str, object]) -> Checke
         dropout=arguments.dropout_p > 0,
         plain=arguments.mask_form in ("", "causal") and kv_layout is layout,
     )
-    backend = registry.choose(arguments.backend, request)
+    try:
+        backend = registry.choose(arguments.backend, request)
+    except ValueError as error:
+        if not arguments.layer:
+            raise
+        raise ValueError(f"in layer {arguments.layer}: {error}") from error
     fields["backend"] = backend.name
     return Checked(layout, kv_layout, pattern, scale, backend)
 

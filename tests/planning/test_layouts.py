@@ -88,7 +88,7 @@ def mask_and_row_work(kind, rng, length):
         blocks = draws[:, 1:] < draws[:, :1] ** 3
         return sw.BlockSparse(blocks, 256), blocks[:, position // 256].sum(1)[position // 256]
     lengths = torch.tensor(
-        cuts(rng, length // 2, rng.choice([2, 12, 200])) + [length - length // 2]
+        [*cuts(rng, length // 2, rng.choice([2, 12, 200])), length - length // 2]
     )
     lengths = lengths[rng.sample(range(len(lengths)), len(lengths))]
     if kind == "documents":

@@ -1,9 +1,13 @@
+import copy
+import gc
+import pickle
 import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.utils import _apply_to_tensors
 from torch.testing import assert_close
 
 import seqweave as sw
@@ -54,6 +58,27 @@ def test_masks_are_values():
     assert sw.Causal() & valid != sw.Causal() & ~valid
     with pytest.raises(TypeError, match="no truth value"):
         bool(mask)
+
+
+def test_masks_and_layouts_survive_copies_and_wrappers():
+    def copies(value):
+        return (
+            copy.deepcopy(value),
+            pickle.loads(pickle.dumps(value)),
+            _apply_to_tensors(abs, value),
+        )
+
+    tensors, layout = inputs(6), sw.Layout.zigzag(6, 1)
+    masks = copies(sw.Documents([6]) & sw.MaskFunction(not_ahead))
+    gc.collect()
+    for mask, each in zip(masks, copies(layout), strict=True):
+        assert_close(
+            sw.attention(*tensors, mask=mask, layout=each), reference(*tensors, causal(6))[0]
+        )
+
+
+def not_ahead(b, h, i, j):
+    return j <= i
 
 
 def test_additive_masks_add_under_and_and_take_the_larger_under_or():

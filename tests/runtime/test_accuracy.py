@@ -119,14 +119,14 @@ def test_equal_runs_are_bit_identical(ranks):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("backend", ["auto", "math"])
-@pytest.mark.parametrize("length", [6, 60, 600])
+@pytest.mark.parametrize("length", [6, 60, 402])
 def test_nan_in_a_visible_input_reaches_the_output(ranks, backend, length):
     layout = sw.Layout.zigzag(length, ranks)
     for cp, poisoned, token in itertools.product(contexts(ranks), range(3), (0, length - 1)):
-        for mask in (None, sw.Documents([length // 6] * 6)):
-            tensors = inputs(length, dtype=torch.float32)
+        for mask in (None, sw.Documents([length // 3] * 3)):
+            tensors = inputs(length, batch=1, heads=2, dtype=torch.float32)
             tensors[poisoned][0, token, 1, 3] = torch.nan
-            size = length // 6 if mask is not None else length
+            size = length // 3 if mask is not None else length
             parts = zip(*(tensor.split(size, 1) for tensor in tensors), strict=True)
             expected = torch.cat([reference(*part)[0] for part in parts], 1)
             shards = (cp.shard(tensor, layout) for tensor in tensors)

@@ -74,7 +74,7 @@ def on_ranks(command: Command, arguments: argparse.Namespace, ranks: int | None)
         local_addr="127.0.0.1",
         max_restarts=0,
     )
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # the launcher logs at length what is told below in brief
     threads = max(torch.get_num_threads() // ranks, 1)
     try:
         return max(elastic_launch(config, _work)(command, arguments, threads).values())
@@ -84,6 +84,8 @@ def on_ranks(command: Command, arguments: argparse.Namespace, ranks: int | None)
         rank, failure = error.get_first_failure()
         print(f"rank {rank} failed:\n{_report(failure.message)}", file=sys.stderr)
         return 1
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def local_device() -> torch.device:

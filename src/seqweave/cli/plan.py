@@ -70,8 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         "between_hosts": (arguments.network_gbps, 1e9 / 8),
     }
     rates = rates._replace(**{name: rate * unit for name, (rate, unit) in given.items() if rate})
-    hosts = [rank // (arguments.ranks_per_host or per_host) for rank in range(ranks)]
     placement, itemsize = work.layout(ranks).placement(), work.dtype.itemsize
+    hosts = [rank // (arguments.ranks_per_host or per_host) for rank in range(ranks)]
     problem = Problem(
         placement,
         placement,
@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     planned = cost.sampled_ranks(ranks)
 
     def estimate(config: ContextParallelConfig) -> Estimate:
-        plans = (make_plan(problem, config, rank) for rank in planned)
+        plans = (make_plan.__wrapped__(problem, config, rank) for rank in planned)
         costs = [cost.cost_of(problem, plan, work.backward, rates, hosts) for plan in plans]
         return Estimate(
             config,

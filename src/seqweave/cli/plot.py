@@ -71,7 +71,12 @@ def _draw_tiles(axes: Axes, problem: Problem, plans: Sequence[Plan], lanes: int)
                 owners[down[y], across[x]] = plan.rank // lanes % 20
     colours = colormaps["tab20"]
     axes.imshow(
-        owners, colours, vmin=-0.5, vmax=19.5, extent=(0, length, length, 0), interpolation="none"
+        owners.numpy(),
+        colours,
+        vmin=-0.5,
+        vmax=19.5,
+        extent=(0, length, length, 0),
+        interpolation="none",
     )
     axes.set(title="Who computes which tile", xlabel="key", ylabel="query")
     groups = dict.fromkeys(plan.rank // lanes for plan in plans)

@@ -18,7 +18,8 @@ from seqweave.planning.tokens import Tokens, split_evenly
 
 TOLERANCE = 0.05  # how far above the mean the busiest rank may be
 _IMBALANCE_WEIGHT = 4  # traffic hides behind arithmetic; waiting for a busier rank does not
-_ARCS = 32  # at most so many exactly even arcs are searched for in one halving
+_KNOTS = 256  # at most so many arcs that start or end at a knot are tried in one halving,
+_ARCS = 16  # and so many exactly even ones are searched for
 
 
 class _Work:
@@ -38,7 +39,9 @@ class _Work:
                     (left - low, left - low, -1),
                     (bottom, low - right, 1),
                 ):
-                    change = changes[row]
+                    change = changes[
+                        row + (top < row == bottom - 1)
+                    ]  # the same counts, fewer knots
                     change[0] += copies * constant
                     change[1] += copies * slope
                 self.opening[top] += copies * (top + high + 1 - left)
@@ -151,6 +154,7 @@ def _best_arc(circle: _Circle, size: int, share: float, room: float) -> int:
 
     # The surplus is quadratic between these starts, so they and their midpoints show both signs.
     knots = sorted({(knot - back) % count for knot in circle.knots() for back in (0, size)})
+    knots = knots[:: len(knots) // _KNOTS + 1]
     starts = sorted({*knots, count, *((a + b) // 2 for a, b in pairwise([*knots, count]))})
     surpluses = {start: surplus(start) for start in starts}
     crossings = [(a, b) for a, b in pairwise(starts) if surpluses[a] * surpluses[b] < 0]

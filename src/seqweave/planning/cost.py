@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -12,6 +13,7 @@ from seqweave.planning.planner import make_plan
 from seqweave.planning.plans import Block, Piece, Plan, Problem, Round, Route, Stage
 
 _EVERY_RANK_UP_TO = 8
+_GOOD_ENOUGH = 1.04  # times the arithmetic alone; no other strategy could gain much
 _MEMORY_ALLOWANCE = 2**30  # bytes of borrowed blocks that are never held against a strategy
 
 
@@ -49,6 +51,12 @@ class Cost(NamedTuple):
     @property
     def seconds(self) -> float:
         return max((span.stop for span in self.timeline), default=0.0)
+
+
+def _flops(problem: Problem, backward: bool) -> int:
+    """For one visible pair."""
+    head, value = problem.head_size, problem.value_size
+    return 2 * (3 * head + 2 * value if backward else head + value)
 
 
 def _input_bytes(problem: Problem, block: Block, backward: bool) -> int:
@@ -99,8 +107,7 @@ class _Clock:
         return self.wire_free
 
     def compute(self, stage: Stage, backward: bool) -> None:
-        head, value = self.problem.head_size, self.problem.value_size
-        flops = 2 * (3 * head + 2 * value if backward else head + value)
+        flops, value = _flops(self.problem, backward), self.problem.value_size
         tiles = [tile for job in stage.jobs for tile in job.tiles]
         pairs = sum(tile.pairs for tile in tiles)
         rows = sum(len(tile.samples) * len(tile.heads) * tile.band.rows for tile in tiles)
@@ -176,17 +183,20 @@ def cheapest(
     candidates = list(strategies(len(hosts), problem.heads))
     if len(candidates) == 1 or not (any(problem.queries.own_sizes) and any(problem.keys.own_sizes)):
         return candidates[0]
-    costs = {
-        config: [
-            # Past the cache, which these plans would flush.
-            cost_of(problem, make_plan.__wrapped__(problem, config, rank), backward, rates, hosts)
-            for rank in sampled_ranks(len(hosts))
-        ]
-        for config in candidates
-    }
-    memory = {config: max(cost.memory for cost in costs[config]) for config in candidates}
-    allowed = max(2 * memory[candidates[0]], _MEMORY_ALLOWANCE)  # the first is the plain ring
-    return min(
-        (config for config in candidates if memory[config] <= allowed),
-        key=lambda config: max(cost.seconds for cost in costs[config]),
-    )
+    best, least, allowed = candidates[0], math.inf, math.inf
+    for config in candidates:
+        costs = []
+        for rank in sampled_ranks(len(hosts)):
+            plan = make_plan.__wrapped__(problem, config, rank)  # these would flush the cache
+            costs.append(cost_of(problem, plan, backward, rates, hosts))
+            if costs[-1].seconds >= least or costs[-1].memory > allowed:
+                break
+        else:
+            if config == candidates[0]:  # the plain ring
+                allowed = max(2 * max(cost.memory for cost in costs), _MEMORY_ALLOWANCE)
+            best, least = config, max(cost.seconds for cost in costs)
+            pairs = sum(cost.pairs for cost in costs) / len(costs)
+            flops = _flops(problem, False) + backward * _flops(problem, True)
+            if least <= _GOOD_ENOUGH * pairs * flops / rates.flops:
+                break
+    return best

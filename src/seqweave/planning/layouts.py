@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,21 +13,27 @@ from seqweave.planning.placements import Placement, read_layout
 from seqweave.planning.recipes import integers
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Layout:
     """Which of a sequence's `length` tokens each rank holds. Build one with a class method.
 
     Any length works, and nothing is padded. A rank holds its tokens in order of position.
     """
 
-    length: int
-    sizes: tuple[int, ...]
-    form: str
-    data: tuple[Tensor, ...]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, length: int, sizes: tuple[int, ...], form: str, data: tuple[Tensor, ...]
+    ) -> None:
+        self._length, self._sizes, self.form, self.data = length, sizes, form, data
         if not torch.compiler.is_compiling():
             self.placement()  # refuse bad values here, where the traceback helps
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many tokens each rank holds."""
+        return self._sizes
 
     @property
     def ranks(self) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,19 +19,18 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _OPAQUE = ("dense", "function", "traced")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mask:
     """Which query may see which key, in global positions. Masks combine with `&` and `|`.
 
     Where queries and keys differ in number, row `i` has position `p = i + keys - queries`.
     """
 
-    form: str
-    data: tuple[Tensor, ...]
-    # Functions met while tracing: they have no handle, so the graph evaluates them.
-    traced: tuple[MaskMod, ...] = ()
-
-    def __post_init__(self) -> None:
+    # Not a dataclass: FSDP would rebuild one from its fields, and move their tensors.
+    def __init__(
+        self, form: str, data: tuple[Tensor, ...], traced: tuple[MaskMod, ...] = ()
+    ) -> None:
+        self.form, self.data = form, data
+        self.traced = traced  # functions met while tracing, which the graph must evaluate
         if not torch.compiler.is_compiling():
             self.pattern()  # refuse bad values here, where the traceback helps
 

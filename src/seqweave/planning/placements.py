@@ -25,6 +25,7 @@ class Placement:
     own: tuple[tuple[range, ...], ...]
     common: tuple[range, ...] = ()
     _shards: dict[int, tuple[Tokens, Tokens]] = field(default_factory=dict, repr=False)
+    _groups: dict[tuple[int, int], Tokens] = field(default_factory=dict, repr=False)
 
     @property
     def ranks(self) -> int:
@@ -60,6 +61,13 @@ class Placement:
 
     def shard(self, rank: int) -> Tokens:
         return Tokens.packed(sorted(self.own[rank] + self.common, key=lambda run: run.start))
+
+    def group(self, index: int, size: int) -> Tokens:
+        """The own tokens of one of the groups of `size` neighbouring ranks, side by side."""
+        if (index, size) not in self._groups:
+            runs = chain.from_iterable(self.own[index * size : (index + 1) * size])
+            self._groups[index, size] = Tokens.packed(sorted(runs, key=lambda run: run.start))
+        return self._groups[index, size]
 
     def parts(self, rank: int) -> tuple[Tokens, Tokens]:
         """The rank's own tokens and the common ones, where they lie in its shard."""

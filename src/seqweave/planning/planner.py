@@ -68,7 +68,7 @@ class _Planner:
         self.large = shard_bytes * problem.head_size * problem.itemsize >= _WORTH_HIDING
         self._near: dict[tuple[int, Side, Tokens], list[Band]] = {}
         self._bands: dict[tuple[int, Tokens, Tokens], list[Band]] = {}
-        self._group_queries: dict[int, Tokens] = {}
+        self._needed: dict[tuple[int, int, tuple[int, ...]], Tokens] = {}
 
     def plan(self) -> Plan:
         all_heads = self.query.heads
@@ -196,18 +196,16 @@ class _Planner:
         keys = self.problem.keys.parts(owner)[0]
         if self.config.rotate_method == "allgather" and owner // self.lanes != group:
             return keys
-        if group not in self._group_queries:
-            owns = self.problem.queries.own[group * self.lanes : (group + 1) * self.lanes]
-            runs = sorted((run for own in owns for run in own), key=lambda run: run.start)
-            self._group_queries[group] = Tokens.packed(runs)
-        side: Side = "key" if owner == self.rank else "query"
-        columns = covered(
-            (band.left, band.right)
-            for index, plane in enumerate(self.planes)
-            if _overlap(plane.heads, heads)
-            for band in self.bands(index, self._group_queries[group], keys, side)
-        )
-        return keys if tuple(columns) == keys.rows else keys.select(columns)
+        shown = tuple(n for n, plane in enumerate(self.planes) if _overlap(plane.heads, heads))
+        if (group, owner, shown) not in self._needed:
+            queries = self.problem.queries.group(group, self.lanes)
+            side: Side = "key" if owner == self.rank else "query"
+            bands = (band for plane in shown for band in self.bands(plane, queries, keys, side))
+            columns = covered((band.left, band.right) for band in bands)
+            self._needed[group, owner, shown] = (
+                keys if tuple(columns) == keys.rows else keys.select(columns)
+            )
+        return self._needed[group, owner, shown]
 
     def bands(self, plane: int, queries: Tokens, keys: Tokens, side: Side) -> list[Band]:
         """A plane's pairs among these tokens. Those of `side` recur, so sift by them first."""

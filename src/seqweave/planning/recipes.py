@@ -4,7 +4,7 @@
 """
 
 import ctypes
-import itertools
+import secrets
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 _targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 class Frozen(NamedTuple):
@@ -37,7 +36,7 @@ def integers(values: Sequence[int]) -> Tensor:
 
 def handle_of(target: object) -> Tensor:
     """A tensor that stands for a Python object, and keeps it alive until the last backward."""
-    number = next(_numbers)
+    number = secrets.randbits(63)  # so that a copy in another process names nothing else there
     _targets[number] = target
     with torch.inference_mode(False):
         handle = integers([number])
@@ -46,4 +45,4 @@ def handle_of(target: object) -> Tensor:
 
 
 def target_of(handle: Tensor) -> Any:
-    return _targets[int(handle)]
+    return handle.target if hasattr(handle, "target") else _targets[int(handle)]

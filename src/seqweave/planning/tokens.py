@@ -127,16 +127,24 @@ def localize(whole: Band, queries: Tokens, keys: Tokens) -> Iterator[Band]:
     Halves the wider side until the answer is one band, so a layout of many runs still gives a
     few large tiles, and small ones only along the band's edge.
     """
-    inside = whole.clip(queries.start, queries.stop, keys.start, keys.stop)
-    if inside is None:
+    top, bottom, left, right, low, high = whole
+    if top >= queries.stop or bottom <= queries.start or left >= keys.stop or right <= keys.start:
         return
-    box = (queries.stop - queries.start) * (keys.stop - keys.start)
-    if queries.gapless and keys.gapless and inside.pairs == box:
-        corner = band(0, queries.count, 0, keys.count)
-        assert corner is not None
-        yield corner.shifted(queries.offset, keys.offset)
+    lowest, highest = keys.start - (queries.stop - 1), (keys.stop - 1) - queries.start
+    if low > highest or high < lowest or not queries.count or not keys.count:
+        return
+    if (
+        top <= queries.start and queries.stop <= bottom and queries.gapless
+        and left <= keys.start and keys.stop <= right and keys.gapless
+        and low <= lowest and highest <= high
+    ):  # fmt: skip
+        rectangle = Band(0, queries.count, 0, keys.count, 1 - queries.count, keys.count - 1)
+        yield rectangle.shifted(queries.offset, keys.offset)
         return
     if len(queries.runs) == len(keys.runs) == 1:
+        inside = whole.clip(queries.start, queries.stop, keys.start, keys.stop)
+        if inside is None:
+            return
         down, across = queries.runs[0].positions, keys.runs[0].positions
         steps = {run.step for run in (down, across) if len(run) > 1}
         if len(steps) <= 1 or inside.is_rectangle:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,8 +24,8 @@ class _Pass:
     """One direction of one call. Its subclasses say what a launch computes and what it adds to."""
 
     operation: str
-    input_names: dict[Side, str]
-    result_names: dict[Side, str]
+    input_names: ClassVar[dict[Side, str]]
+    result_names: ClassVar[dict[Side, str]]
 
     def __init__(
         self,
@@ -115,8 +116,8 @@ class _Pass:
 
 class _Forward(_Pass):
     operation = "forward"
-    input_names = {"query": "query", "key": "key and value"}  # noqa: RUF012
-    result_names = {"query": "output"}  # noqa: RUF012
+    input_names: ClassVar = {"query": "query", "key": "key and value"}
+    result_names: ClassVar = {"query": "output"}
 
     def results(self, block: Block) -> tuple[type[Sums], Sequence[int]]:
         return Softmax, (self.value_size, 1)
@@ -133,8 +134,8 @@ class _Forward(_Pass):
 
 class _Backward(_Pass):
     operation = "backward"
-    input_names = {"query": "query, output and its gradient", "key": "key and value"}  # noqa: RUF012
-    result_names = {"query": "query gradient", "key": "key and value gradients"}  # noqa: RUF012
+    input_names: ClassVar = {"query": "query, output and its gradient", "key": "key and value"}
+    result_names: ClassVar = {"query": "query gradient", "key": "key and value gradients"}
 
     def results(self, block: Block) -> tuple[type[Sums], Sequence[int]]:
         return Sums, (self.head_size, self.value_size) if block.side == "key" else (self.head_size,)

@@ -167,6 +167,25 @@ def test_compiled_models_match(what):
     assert record.kernel_calls
 
 
+def by_position(x):
+    steps = torch.arange(x.shape[1])[:, None].cos() / x.size(1)
+    return x + steps * torch.is_tensor(x)
+
+
+def test_compiled_code_sees_each_calls_own_length():
+    torch.compiler.reset()
+    net = after(by_position)
+    single = copy.deepcopy(net)
+    sw.enable_parallelism(net)
+    compiled = torch.compile(net, backend="aot_eager")
+    for length in (9, 8, 7, 1, 12):  # rank 0 holds 3 tokens in each of the first three
+        x = tokens(length)
+        assert_close(compiled(x), single(x))
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="eagerly"):
+        torch.compile(net, backend="aot_eager", fullgraph=True)(x)
+
+
 class Smooth(nn.Module):
     def forward(self, x):
         return x.cumsum(1) / 4

@@ -78,6 +78,7 @@ def multi_head(x, y):
 
 def with_gradient(x):
     leaf = x.detach().requires_grad_()
+    leaf.requires_grad = True
     doubled = leaf * 2
     doubled.retain_grad()
     doubled.register_hook(lambda grad: grad)
@@ -91,7 +92,9 @@ QUESTIONS = "dim element_size get_device ndimension nelement numel __len__ clone
 KINDS = "is_complex is_inference is_floating_point"
 ATTRIBUTES = "shape device dtype layout ndim data output_nr mT"
 FLAGS = "is_cpu is_cuda is_meta is_nested is_sparse"
-AUTOGRAD = "grad grad_fn is_leaf register_hook requires_grad requires_grad_ retain_grad"
+AUTOGRAD = (
+    "grad grad_fn is_leaf register_hook requires_grad requires_grad= requires_grad_ retain_grad"
+)
 ACTIVATIONS = "elu gelu hardswish hardtanh logsigmoid mish relu6 silu softplus glu"
 
 # x and y are [2, tokens, 3, 4], and w is a whole tensor of that shape.
@@ -183,6 +186,7 @@ CASES = {
     "empty_like": lambda x, y, w: torch.empty_like(x).copy_(y),
     "full_like": lambda x, y, w: torch.full_like(x, 3),
     "new_empty": lambda x, y, w: x.new_empty(x.shape).shape,
+    "new_tensor": lambda x, y, w: x.new_tensor([3]),
     "new_full": lambda x, y, w: x.new_full((2,), 3),
     "dropout": lambda x, y, w: (F.dropout(x, 0.4), F.dropout(y, 0.4, False), torch.rand(2)),
     "embedding": lambda x, y, w: F.embedding((x > 0).long(), fixed(2, 3)),
@@ -280,8 +284,14 @@ CASES = {
     "__repr__": lambda x, y, w: bool(repr(x)),
     "__format__": lambda x, y, w: bool(f"{x}"),
 }
-# `cuda` needs a GPU. `backward` is what a reentrant checkpoint calls, and test_route.py runs one.
-ELSEWHERE = {"cuda", "backward"}
+REFUSED = {
+    "autograd.grad": lambda x: torch.autograd.grad(x.sum(), x),
+    "data_ptr": lambda x: x.data_ptr(),
+    "data=": lambda x: setattr(x, "data", x * 2),
+    "set_": lambda x: x.detach().set_(x),
+}
+# The first needs a GPU. A reentrant checkpoint calls the second, and test_route.py runs one.
+ELSEWHERE = {"cuda", "autograd.backward"}
 
 # No rule covers these, or the rule must decline.
 GATHERED = {
@@ -294,6 +304,8 @@ GATHERED = {
         x[:, :1] + y,
         x[:, :1].expand_as(w),
     ),
+    "indices": lambda x, y, w: torch.where(x > 0),
+    "sharded table": lambda x, y, w: torch.embedding(x[0, :, 0], torch.tensor([0, 0])),
     "mask index": lambda x, y, w: (x[w > 0], w[x > 0]),
     "other owners": lambda x, y, w: (
         x[:, 1:] * y[:, :-1] + torch.cat([x, y], 1)[:, 1 : -x.size(1)].flip(1)
@@ -362,7 +374,7 @@ def check_all(cases, verify):
 
 def test_every_name_in_the_table_has_a_case_and_a_meaning():
     names = [name for _, names in rules.TABLE for name in names.split()]
-    assert len(names) == len(set(names)) and set(names) == set(CASES) | ELSEWHERE
+    assert len(names) == len(set(names)) and set(names) == {*CASES, *REFUSED, *ELSEWHERE}
     assert [name for name in names if not rules.spellings(name)] == []
     assert len(RULES) > len(names)
 
@@ -388,3 +400,10 @@ def test_what_has_no_rule_gathers_and_matches():
         assert any([check(name, case, cp, seed) for seed in range(ROUNDS)])  # noqa: C419
 
     check_all(GATHERED, verify)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_needs_the_tensors_own_memory_or_history_is_refused(name):
+    x = shard(fixed(2, 3).requires_grad_(), Route(sw.ContextParallel()), 1, [0, 0, 0])
+    with pytest.raises(ValueError, match="own memory or history"):
+        REFUSED[name](x)

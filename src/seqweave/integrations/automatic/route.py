@@ -29,6 +29,8 @@ from seqweave.integrations.automatic.tensor import (
     take,
 )
 
+_eagerly = partial(torch.compiler.disable, reason="with no plan, seqweave runs the blocks eagerly")
+
 
 def install(
     model: nn.Module,
@@ -106,18 +108,18 @@ class _Route:
     warned: set[tuple[str, type]] = field(default_factory=set)
     found_tokens: bool = False  # ever, since a step cache may skip all the blocks of a later call
 
-    @torch.compiler.disable
+    @_eagerly
     def begin(self, names: tuple[str, ...], model: nn.Module, args: Any, kwargs: Any) -> None:
         inputs.check_same_inputs(self.cp, inputs.by_name(names, args, kwargs))
 
-    @torch.compiler.disable
+    @_eagerly
     def end(self, model: nn.Module, args: Any, output: Any) -> Any:
         if not self.found_tokens:
             raise _no_place(model, "no block was called with a float [..., tokens, features]")
         with as_shards():
             return replace(output, Sharded, _whole, objects=True)
 
-    @torch.compiler.disable
+    @_eagerly
     def enter(
         self,
         path: str,
@@ -147,7 +149,7 @@ class _Route:
         args = tuple(shards.get(id(each), each) for each in args)
         return args, {name: shards.get(id(each), each) for name, each in kwargs.items()}
 
-    @torch.compiler.disable
+    @_eagerly
     def leave(self, block: nn.Module, args: Any, output: Any) -> Any:
         if not _running.visits or _running.visits[-1].block is not block:
             return output  # an earlier hook raised

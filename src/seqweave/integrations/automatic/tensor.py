@@ -7,11 +7,14 @@ with that dispatch off, so to them a `Sharded` is its plain shard, with a `shard
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import Unsupported
+from torch._guards import CompileContext
 
 from seqweave import ContextParallel, Layout
 from seqweave.integrations.automatic import guards, runs
@@ -62,6 +65,11 @@ class Sharded(Tensor):
     def __torch_function__(
         cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if CompileContext.try_get():
+            # The compiler is inspecting this tensor, and would take the shard's shape for its own.
+            raise Unsupported(
+                "seqweave runs code on sharded tokens eagerly, unless there is a plan"
+            )
         kwargs = kwargs or {}
         with as_shards():
             guards.check_operands(_operands(args, kwargs))
@@ -75,10 +83,6 @@ class Sharded(Tensor):
                 if result is not NotImplemented:
                     return result
             return _gather_first(function, args, kwargs)
-
-
-# The compiler would take the shard's shape for the whole's.
-torch._dynamo.config.nontraceable_tensor_subclasses.add(Sharded)
 
 
 def _operands(args: Iterable[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -126,6 +130,7 @@ def plain(tensor: Sharded) -> Tensor:
 def on_plain_shards(function: Function) -> Function:
     """For a function that runs other code, which must not find dispatch off or shards marked."""
 
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = replace((args, kwargs), Sharded, plain)
         with as_wholes():

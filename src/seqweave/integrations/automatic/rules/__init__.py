@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _ARITHMETIC = """
 """
 
 # Each name stands for the method, the attribute and the functions that torch has under it.
+# "name=" is assignment to the attribute.
 TABLE: list[tuple[Function, str]] = [
     (elementwise.pointwise, _ARITHMETIC),
     (elementwise.pointwise, "elu gelu hardswish hardtanh logsigmoid mish relu6 silu softplus"),
@@ -75,23 +77,24 @@ TABLE: list[tuple[Function, str]] = [
     (metadata.of_shard, "is_complex is_contiguous is_cpu is_cuda is_floating_point is_inference"),
     (metadata.of_shard, "is_meta is_sparse"),
     (metadata.is_nested, "is_nested"),
-    (metadata.of_shard, "new_empty new_full new_ones new_zeros"),
+    (metadata.of_shard, "new_empty new_full new_ones new_tensor new_zeros"),
     (metadata.of_shard, "_base _version grad grad_fn is_leaf output_nr register_hook"),
-    (metadata.of_shard, "requires_grad requires_grad_ retain_grad"),
+    (metadata.of_shard, "requires_grad requires_grad= requires_grad_ retain_grad"),
     (metadata.describe, "__format__ __repr__"),
-    (metadata.backward, "backward"),
+    (metadata.backward, "autograd.backward"),
+    (metadata.refuse, "autograd.grad data_ptr data= set_"),
 ]
 
 
 def spellings(name: str) -> list[Function]:
     """What `__torch_function__` is handed for this name."""
-    member = getattr(Tensor, name, None)
-    found: list[Any] = [member]
+    if name.startswith("autograd."):
+        return [attrgetter(name)(torch)]
+    member: Any = getattr(Tensor, name.removesuffix("="), None)
     if inspect.isgetsetdescriptor(member):
-        found = [member.__get__, *([member.__set__] if name == "requires_grad" else [])]
-    if not name.startswith("_"):
-        homes = torch, functional, torch.linalg, torch.autograd, seqweave
-        found += [vars(home).get(name) for home in homes]
+        member = member.__set__ if name.endswith("=") else member.__get__
+    homes = () if name.startswith("_") else (torch, functional, torch.linalg, seqweave)
+    found = member, *(vars(home).get(name) for home in homes)
     return [each for each in found if callable(each) and not isinstance(each, type)]
 
 

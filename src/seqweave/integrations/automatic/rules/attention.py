@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqweave import Joint, Layout
-from seqweave.integrations.automatic.rules.elementwise import broadcast_part
+from seqweave.integrations.automatic.rules.elementwise import broadcast_part, broadcasts
 from seqweave.integrations.automatic.tensor import (
     Function,
     Sharded,
@@ -44,8 +44,7 @@ def sdpa(
     # `attention` gives a mask no gradient, so a learned bias needs torch's own kernel.
     learned = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
     if back < -2:  # the samples or heads are shared out, so each rank has whole sequences
-        sizes = {whole_shape(each)[back] for each in tensors if each.dim() >= -back}
-        if dropout_p or not sizes <= {1, sharding.length}:
+        if dropout_p or not broadcasts(tensors, sharding, back):
             return NotImplemented
         parts = [broadcast_part(each, sharding, back, function) for each in (*tensors, attn_mask)]
         local = function if learned or not sharding.owned else partial(attend, None, None, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -28,23 +28,33 @@ def pointwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     sharding = lead.sharding
     back = sharding.dim - lead.dim()  # counted from the end, as broadcasting does
     if len(operands) > 1:
-        sizes = {whole_shape(each)[back] for each in operands if each.dim() >= -back}
-        if not sizes <= {1, sharding.length}:
+        if not broadcasts(operands, sharding, back):
             return NotImplemented
         args = tuple(broadcast_part(each, sharding, back, function) for each in args)
         kwargs = {k: broadcast_part(each, sharding, back, function) for k, each in kwargs.items()}
     if kwargs.get("inplace"):
         guards.check_write(lead)
     result = function(*args, **kwargs)
-    if result is NotImplemented or result is lead:
-        return result
+    if not isinstance(result, Tensor):  # as from `where` with one argument
+        return NotImplemented
     return mark(result, sharding.at(result.dim() + back))
+
+
+def broadcasts(operands: Iterable[Tensor], sharding: Sharding, back: int) -> bool:
+    """Whether each operand has all the tokens at `back`, or one entry for all."""
+    return all(_extent(each, back) in (1, sharding.length) for each in operands)
+
+
+def _extent(tensor: Tensor, back: int) -> int:
+    if isinstance(tensor, Sharded) and tensor.sharding.dim == tensor.dim() + back:
+        return tensor.sharding.length
+    return tensor.size(back) if tensor.dim() >= -back else 1
 
 
 def broadcast_part(operand: Any, sharding: Sharding, back: int, function: Function) -> Any:
     if not isinstance(operand, Tensor):
         return operand
-    spans = operand.dim() >= -back and whole_shape(operand)[back] == sharding.length
+    spans = operand.dim() >= -back and _extent(operand, back) == sharding.length
     return align(operand, sharding.at(operand.dim() + back) if spans else None, function)
 
 
@@ -101,7 +111,8 @@ def on_features(count: int | None) -> Function:
 
 def lookup(function: Function, indices: Tensor, weight: Tensor, **options: Any) -> Any:
     """An embedding, unless its options make rows depend on which other tokens are there."""
-    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+    together = options.get("max_norm") is not None or options.get("scale_grad_by_freq")
+    if together or indices.is_floating_point():  # torch.embedding takes the table first
         return NotImplemented
     return on_features(0)(function, indices, weight, **options)
 
@@ -143,7 +154,7 @@ def extreme(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> An
     return rule(function, tensor, *args, **kwargs)
 
 
-def total(mean: bool) -> Callable[..., Any]:
+def total(mean: bool) -> Function:
     """A sum or mean over the tokens, for which only each rank's partial sum travels."""
 
     def across(

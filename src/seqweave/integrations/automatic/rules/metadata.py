@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from seqweave.integrations.automatic.tensor import (
     Function,
     Sharded,
+    name_of,
     on_plain_shards,
     whole_shape,
 )
@@ -33,6 +34,13 @@ def is_nested(function: Function, tensor: Tensor) -> bool:
 
 def shape(function: Function, tensor: Tensor, dim: int | None = None) -> Any:
     return whole_shape(tensor) if dim is None else whole_shape(tensor)[dim]
+
+
+def refuse(function: Function, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f"{name_of(function)} needs a tensor's own memory or history, and a sharded tensor has "
+        "only a part; pass plan=, or wrap a kernel that asks this in torch.library.custom_op"
+    )
 
 
 def describe(function: Function, tensor: Sharded, *args: Any, **kwargs: Any) -> str:

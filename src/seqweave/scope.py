@@ -44,9 +44,32 @@ class Router(Protocol):
         """The defaults for a call that has these arguments of its own."""
 
 
-class _State(threading.local):  # torch.compile can trace this, and not a ContextVar
-    def __init__(self) -> None:
-        self.scope = Scope()
+class _Cell:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class PerThread(threading.local):
+    """A value for each thread, as `.cell.value`.
+
+    torch.compile cannot trace a ContextVar, and loses what it assigns to a threading.local itself.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.cell = _Cell(value)
+
+
+_current = PerThread(Scope())
+
+
+class _State:
+    @property
+    def scope(self) -> Scope:
+        return _current.cell.value
+
+    @scope.setter
+    def scope(self, scope: Scope) -> None:
+        assign(_current.cell, "value", scope)
 
 
 state = _State()
@@ -54,12 +77,11 @@ state = _State()
 
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
-    outer = state.scope
-    assign(state, "scope", scope)
+    outer, state.scope = state.scope, scope
     try:
         yield
     finally:
-        assign(state, "scope", outer)
+        state.scope = outer
 
 
 @contextlib.contextmanager

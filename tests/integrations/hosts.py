@@ -19,8 +19,15 @@ def valid_text():
 
 
 def wan(kind="WanTransformer3DModel", **config):
-    config = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 8, **config}
-    model = getattr(diffusers, kind)(**HEADS, ffn_dim=16, num_layers=2, **config)
+    config = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "text_dim": 8,
+        "freq_dim": 8,
+        "num_layers": 2,
+        **config,
+    }
+    model = getattr(diffusers, kind)(**HEADS, ffn_dim=16, **config)
     return model, {
         "hidden_states": torch.randn(2, 4, FRAMES, 2 * HEIGHT, 2 * WIDTH),
         "timestep": steps(),

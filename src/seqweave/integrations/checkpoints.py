@@ -2,6 +2,7 @@
 
 import torch
 
+from seqweave.integrations.refusal import refuse
 from seqweave.scope import Scope
 
 
@@ -21,7 +22,7 @@ def check_replayable(around: Scope) -> None:
         innermost = _innermost()
         escapes = innermost is not False and innermost is not around.checkpoint
     if escapes:
-        raise ValueError(
+        refuse(
             f"attention{around.where} runs in an activation checkpoint whose replay would see only "
             "this rank's shard. Checkpoint whole modules of a model under enable_parallelism "
             "(sharded_inputs=True for shards), or enter context_parallel inside the checkpoint"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -22,17 +21,12 @@ class _Entry(NamedTuple):
 
     token: str
     scope: Scope
-    intercepted: bool
+    started: bool | None
     saved: Any
     outer: _Entry | None
 
 
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.entry: _Entry | None = None
-
-
-_open = _Open()
+_innermost = scope.PerThread(None)
 
 
 class Frame:
@@ -69,19 +63,19 @@ class Frame:
 
     def _push(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inside, saved = self.enter(module, (args, kwargs))
-        entry = _Entry(self._token, scope.state.scope, interception.start(), saved, _open.entry)
-        scope.assign(_open, "entry", entry)
-        scope.assign(scope.state, "scope", inside)
+        cell = _innermost.cell
+        entry = _Entry(self._token, scope.state.scope, interception.start(), saved, cell.value)
+        scope.assign(cell, "value", entry)
+        scope.state.scope = inside
 
     def _pop(self, module: nn.Module, args: object, output: object) -> None:
-        entry = _open.entry
+        entry = _innermost.cell.value
         if entry is None or entry.token != self._token:
             return  # a hook raised before this frame was entered
         self.exit(module, entry.saved)
-        scope.assign(_open, "entry", entry.outer)
-        scope.assign(scope.state, "scope", entry.scope)
-        if entry.intercepted:
-            interception.stop()
+        scope.assign(_innermost.cell, "value", entry.outer)
+        scope.state.scope = entry.scope
+        interception.stop(entry.started)
 
 
 def may_attend(model: nn.Module) -> dict[str, nn.Module]:

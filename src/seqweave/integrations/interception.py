@@ -15,6 +15,7 @@ from seqweave import scope
 from seqweave.integrations import checkpoints
 from seqweave.integrations.calls import Call, check_layout
 from seqweave.integrations.multi_head import multi_head_attention
+from seqweave.integrations.refusal import refuse_local
 from seqweave.integrations.sdpa import sharded_sdpa
 from seqweave.planning.layouts import Layout
 from seqweave.runtime.context import ContextParallel
@@ -26,8 +27,7 @@ _SDPA = (
     _aten.scaled_dot_product_attention.default,
 )
 _SOFTMAX = (functional.softmax, torch.softmax, Tensor.softmax)
-_FUSED = (torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd)
-_WATCHED = frozenset((*_SDPA, *_SOFTMAX, *_FUSED, functional.multi_head_attention_forward))
+_WATCHED = frozenset((*_SDPA, *_SOFTMAX, functional.multi_head_attention_forward))
 
 
 @contextlib.contextmanager
@@ -45,23 +45,28 @@ def context_parallel(
         yield
 
 
-def start() -> bool:
-    """Begin to intercept, and say whether that is new. If so, `stop` must follow."""
+def start() -> bool | None:
+    """Begin to intercept, if that has not begun. The result is for `stop`."""
     if any(isinstance(mode, _Interceptor) for mode in _get_current_function_mode_stack()):
-        return False
+        return None
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     scope.forward_only(_push)
-    return True
+    return fast_path
 
 
-def stop() -> None:
-    scope.forward_only(_pop)
+def stop(started: bool | None) -> None:
+    if started is not None:
+        scope.forward_only(_pop, started)
 
 
 def _push() -> None:
     _INTERCEPTOR.__enter__()
+    # When compiled, nn.MultiheadAttention takes its fused path even under a function mode.
+    torch.backends.mha._is_fastpath_enabled = False  # its setter cannot be traced
 
 
-def _pop() -> None:
+def _pop(fast_path: bool) -> None:
+    torch.backends.mha._is_fastpath_enabled = fast_path
     _INTERCEPTOR.__exit__(None, None, None)
 
 
@@ -71,8 +76,7 @@ def _intercepting() -> Iterator[None]:
     try:
         yield
     finally:
-        if started:
-            stop()
+        stop(started)
 
 
 class _Interceptor(TorchFunctionMode):
@@ -84,6 +88,8 @@ class _Interceptor(TorchFunctionMode):
             return _higher_order(function, args, kwargs)
         if function in _WATCHED:
             return _watched(function, args, kwargs)
+        if function is Tensor.unflatten:  # the compiler cannot trace its call of super()
+            return args[0].unflatten(*args[1:], **kwargs)
         return function(*args, **kwargs)
 
 
@@ -98,9 +104,7 @@ def _watched(function: Any, args: Any, kwargs: Any) -> Any:
             return call.sdpa(*args, **kwargs)
         if function is functional.multi_head_attention_forward:
             return multi_head_attention(call, *args, **kwargs)
-        if function in _FUSED:
-            _refuse(call, "a fused transformer layer")
-        elif args and _is_square(args[0]) and call.holds(args[0].size(-1)):
+        if args and _is_square(args[0]) and call.holds(args[0].size(-1)):
             _refuse(call, "a softmax over attention scores")
     elif function in _SDPA and around.backend != "auto" and _is_plain(*args, **kwargs):
         return sharded_sdpa(None, None, None, *args, **kwargs)
@@ -141,11 +145,4 @@ def _reentering(body: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refuse(call: Call, what: str) -> None:
     if call.is_split and call.cp.size > 1:
-        raise unrouted(f"{what}{scope.state.scope.where}")
-
-
-def unrouted(what: str) -> ValueError:
-    return ValueError(
-        f"{what} ran without seqweave, on this rank's shard alone. The tokens are split, so "
-        "attention must call scaled_dot_product_attention or seqweave.attention"
-    )
+        refuse_local(f"{what}{scope.state.scope.where}")

@@ -13,7 +13,7 @@ from seqweave import scope
 from seqweave.integrations import checkpoints, inputs
 from seqweave.integrations.calls import Call
 from seqweave.integrations.frames import Arguments, Frame, may_attend
-from seqweave.integrations.interception import unrouted
+from seqweave.integrations.refusal import refuse_local
 from seqweave.planning.layouts import Layout
 from seqweave.runtime.context import ContextParallel
 from seqweave.scope import Scope
@@ -57,7 +57,7 @@ class Route:
 
     def finish(self, model: nn.Module, call: Call) -> None:
         if not call.attended and self.cp.size > 1:
-            raise unrouted(f"all of {type(model).__name__}")
+            refuse_local(f"all of {type(model).__name__}")
 
     def must_attend(self, module: nn.Module) -> bool:
         """Whether it is an error if this module runs on shards and no attention call is heard."""
@@ -83,7 +83,7 @@ class _ModuleFrame(Frame):
         call = scope.state.scope.router
         watched = self.route.must_attend(module) and self.route.cp.size > 1
         if watched and isinstance(call, Call) and call.is_split and not call.attended:
-            raise unrouted(f"layer {self.layer} ({type(module).__name__})")
+            refuse_local(f"layer {self.layer} ({type(module).__name__})")
         return output
 
 

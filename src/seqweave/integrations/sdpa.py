@@ -10,6 +10,7 @@ from torch import Tensor
 from seqweave import scope
 from seqweave.attention import attention
 from seqweave.backends.registry import available_backends
+from seqweave.integrations.refusal import refuse
 from seqweave.planning.layouts import Layout
 from seqweave.planning.masks import Causal, KeyPadding, MaskFunction
 from seqweave.runtime.context import ContextParallel
@@ -108,10 +109,11 @@ def _backend(around: scope.Scope, general: bool) -> str:
     if len(allowed) == len(_KERNELS) or around.backend in allowed:
         return around.backend
     if around.backend not in ("auto", "native") or not allowed:
-        raise ValueError(
+        refuse(
             f"backend {around.backend!r} was chosen{around.where}, but sdpa_kernel() allows only "
             f"{list(allowed)}; drop one of the two choices"
         )
+        return around.backend
     return _best_of(allowed, general)
 
 

@@ -2,12 +2,14 @@
 
 import math
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
 from seqweave.backends import flex, launches, registry
@@ -179,17 +181,18 @@ def test_deterministic_mode_reaches_the_kernel(adapter):
         assert calls["deterministic"] == 1
 
 
-def test_the_real_flex_attention_traces_whole_and_differentiates_under_a_checkpoint():
+def test_the_autograd_in_flex_s_self_check_does_not_disturb_a_checkpoint():
+    attend = partial(checkpoint, sw.attention, use_reentrant=False, backend="flex")
+    tensors, layout = inputs(9, dtype=torch.float16), sw.Layout.contiguous(9, 1)
+    with machine("cuda"):
+        compare(sw.ContextParallel(), tensors, layout, close=CLOSE, attend=attend)
+
+
+def test_the_real_flex_attention_traces_whole_and_differentiates():
     """PyTorch's own unfused flex, with its refusal of CPU gradients lifted."""
     compiled = torch.compile(flex._attend, fullgraph=True, backend="aot_eager")
     mask = torch.rand(2, 1, 19, 37) < 0.7
     mask[0, 0, 3] = False
-
-    def attend(*tensors, **keywords):
-        return torch.utils.checkpoint.checkpoint(
-            sw.attention, *tensors, use_reentrant=False, **keywords
-        )
-
     with (
         machine("cuda", real_flex=True),
         skipping_self_checks(),
@@ -206,6 +209,5 @@ def test_the_real_flex_attention_traces_whole_and_differentiates_under_a_checkpo
             softcap=2.0,
             sinks=torch.randn(4),  # so that the merged LSE is not the kernel's own
             close={"atol": 1e-5, "rtol": 1e-5},
-            attend=attend,
             backend="flex",
         )

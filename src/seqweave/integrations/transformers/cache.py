@@ -80,7 +80,7 @@ class ShardedLayer(DynamicLayer):  # type: ignore[misc]
             self.keys, self.values = keys[:, :, :0], values[:, :, :0]
         self.keys = torch.cat([self.keys, keys], dim=2)
         self.values = torch.cat([self.values, values], dim=2)
-        first = self._first_visible()
+        first = self.first_visible(self.length)
         self.deal, self.length = step.deal, self.length + step.length
         visible = self._rows(first, self.length)
         if not self.record_past and not torch.compiler.is_compiling():
@@ -90,7 +90,7 @@ class ShardedLayer(DynamicLayer):  # type: ignore[misc]
     def crop(self, tokens_to_remove: int) -> None:
         """Drop the last `-tokens_to_remove` tokens, and those that the window has left behind."""
         length = max(self.length + int(tokens_to_remove), 0)
-        start = self._first_visible(length)
+        start = self.first_visible(length)
         if tokens_to_remove > 0 or start < self.start:
             raise ValueError(
                 "crop takes a negative count, and past a sliding window it needs "
@@ -116,18 +116,15 @@ class ShardedLayer(DynamicLayer):  # type: ignore[misc]
         return self.window or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = self._first_visible()
+        first = self.first_visible(self.length)
         return self.length + query_length - first, first
 
-    def _first_visible(self, position: int | None = None) -> int:
-        position = self.length if position is None else position
+    def first_visible(self, position: int) -> int:
         return max(position - self.window + 1, 0) if self.window else 0
 
     def _rows(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        first, last = (
-            self._count(self.start, start),
-            self.keys.size(2) - self._count(stop, self.length),
-        )
+        first = self._count(self.start, start)
+        last = self.keys.size(2) - self._count(stop, self.length)
         return self.keys[:, :, first:last], self.values[:, :, first:last]
 
     def _count(self, start: int, stop: int) -> int:
@@ -141,6 +138,22 @@ class Step:
     deal: Deal
     length: int
     kept_rows: Tensor | None  # where every rank computes all the new rows, those that it stores
+
+
+def announce(
+    layers: list[ShardedLayer], layout: Layout, replicated: bool, device: torch.device
+) -> dict[int, Layout]:
+    """Tell the layers of a call's new tokens. Gives the layouts that they will return, by start."""
+    cp, deal, past = layers[0].cp, layers[0].deal, layers[0].length
+    stop = past + layout.length
+    if past == 0:
+        prompt = Layout.contiguous(0, cp.size) if replicated else layout
+        deal = Deal(prompt, prompt.length)
+    kept_rows = cp.positions(deal.layout(past, stop)).to(device) if replicated else None
+    for layer in layers:
+        layer.expected = Step(deal, layout.length, kept_rows)
+    starts = {layer.first_visible(past) for layer in layers}
+    return {start: deal.layout(start, stop) for start in starts}
 
 
 def shard_cache(cache: Any, config: Any, cp: ContextParallel) -> list[ShardedLayer]:

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache
 
 from seqweave import scope
 from seqweave.integrations.inputs import check_same_inputs
-from seqweave.integrations.transformers.cache import Deal, Step, shard_cache
+from seqweave.integrations.transformers.cache import announce, shard_cache
 from seqweave.planning.layouts import Layout
 from seqweave.planning.masks import Causal, Documents, KeyPadding, Mask, SlidingWindow
 from seqweave.runtime.context import ContextParallel
@@ -28,8 +28,7 @@ class Call:
     cp: ContextParallel
     layout: Layout
     replicated: bool  # every rank computes all the tokens
-    past: int
-    deal: Deal | None  # of the cache
+    kv_layouts: dict[int, Layout]  # by the position of a layer's first key
     valid: Tensor | None
     documents: Mask | None
     dense: Tensor | None
@@ -41,11 +40,6 @@ class Call:
         if self.dense is not None:
             return self.dense
         return _structured(window, self.documents, self.valid, first_key)
-
-    def kv_layout(self, first_key: int) -> Layout:
-        if self.deal is None:
-            return self.layout
-        return self.deal.layout(first_key, self.past + self.layout.length)
 
     def shard(self, tensor: Tensor) -> Tensor:
         return self.cp.shard(tensor, self.layout)
@@ -74,14 +68,12 @@ def prepare(decoder: Any, cp: ContextParallel, arguments: dict[str, Any]) -> Cal
     valid, dense = _read_mask(arguments.get("attention_mask"), batch, past + length)
 
     documents, positions = None, arguments.get("position_ids")
+    # Where transformers reads positions as packing: its flash attention does so despite a cache.
+    packing = cache is None or ("flash" in implementation and past == 0)
     if positions is None:
         arguments["position_ids"] = torch.arange(past, past + length, device=tokens.device)[None]
-    elif (
-        valid is None
-        and dense is None
-        and (cache is None or ("flash" in implementation and not past))
-    ):
-        documents = _documents(positions)  # as transformers does, in just these cases
+    elif packing and valid is None and dense is None:
+        documents = _documents(positions)
     if documents is None and arguments.get("cu_seq_lens_q") is not None:
         raise ValueError(
             "packed documents need position_ids that restart, use_cache=False and no "
@@ -89,28 +81,18 @@ def prepare(decoder: Any, cp: ContextParallel, arguments: dict[str, Any]) -> Cal
         )
 
     replicated = length < cp.size or (past > 0 and length < _FEW_TOKENS)
-    deal = layers[0].deal if past else None
     if replicated:
         layout = Layout.replicated(length, cp.size)
-    elif deal is not None:
-        layout = deal.layout(past, past + length)
+    elif past > 0:
+        layout = layers[0].deal.layout(past, past + length)
     else:
         mask = _structured(_common_window(config), documents, valid, 0)
         layout = Layout.balanced(length, cp.size, mask)
-    if layers:
-        if deal is None:
-            prompt = Layout.contiguous(0, cp.size) if replicated else layout
-            deal = Deal(prompt, prompt.length)
-        rows = cp.positions(deal.layout(past, past + length)) if replicated else None
-        step = Step(deal, length, None if rows is None else rows.to(tokens.device))
-        for layer in layers:
-            layer.expected = step
     return Call(
         cp=cp,
         layout=layout,
         replicated=replicated,
-        past=past,
-        deal=deal,
+        kv_layouts=announce(layers, layout, replicated, tokens.device) if layers else {0: layout},
         valid=valid,
         documents=documents,
         dense=dense,

@@ -22,7 +22,7 @@ def _generate(
     model: Any, generate: Callable[..., Any], cp: ContextParallel, /, *args: Any, **kwargs: Any
 ) -> Any:
     """All ranks sample with the first rank's generator. One that had its own gets it back."""
-    configs = kwargs.get("generation_config"), model.generation_config
+    configs = *args[1:2], kwargs.get("generation_config"), model.generation_config
     if kwargs.get("max_time") or any(getattr(each, "max_time", None) for each in configs):
         raise ValueError("by max_time the ranks would stop at different tokens; use max_new_tokens")
     device = model.device

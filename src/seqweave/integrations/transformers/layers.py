@@ -151,7 +151,7 @@ def _attend(
             value.transpose(1, 2),
             cp=call.cp,
             layout=call.layout,
-            kv_layout=call.kv_layout(reach.first_key),
+            kv_layout=call.kv_layouts[reach.first_key],
             mask=call.mask(reach.window, reach.first_key),
             scale=scaling,
             dropout_p=dropout,

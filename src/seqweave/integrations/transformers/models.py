@@ -21,17 +21,20 @@ MODEL_TYPES = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Packages whose layers, as found in or added to those models, treat each token alone.
-_PACKAGES = ("torch", "transformers", "peft")
-_MIXING = (
-    nn.modules.conv._ConvNd,
-    nn.modules.batchnorm._NormBase,
-    nn.GroupNorm,
-    nn.RNNBase,
-    nn.MultiheadAttention,
-    nn.AvgPool1d,
-    nn.MaxPool1d,
+# Where the layers of those models, and the usual additions to them, are defined. All but a few
+# of the layers there treat each token alone.
+_SOURCES = (
+    *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear")),
+    "torch.nn.modules.module",
+    "torch.nn.modules.normalization",
+    "torch.distributed.",
+    "transformers.",
+    "peft.tuners.lora.",
+    "peft.tuners.ia3.",
+    "peft.tuners.trainable_tokens.",
+    "peft.utils.",
 )
+_MIXING = (nn.MultiheadAttention, nn.GroupNorm, nn.Softmax, nn.LogSoftmax)
 
 
 def accepts(model: Any) -> bool:
@@ -40,13 +43,14 @@ def accepts(model: Any) -> bool:
     model = unwrapped(model)
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):
         return False
-    config = model.config
+    config, adapters = model.config, getattr(model, "peft_config", {}).values()
     return (
         config.model_type in MODEL_TYPES
         and getattr(config, "is_causal", True)
         and not getattr(config, "use_bidirectional_attention", False)
         and not getattr(config, "add_cross_attention", False)
         and getattr(config, "attention_chunk_size", None) is None
+        and not any(getattr(each, "alora_invocation_tokens", None) for each in adapters)
         and all(map(_is_token_wise, model.modules()))
     )
 
@@ -64,5 +68,5 @@ def predicts_tokens(model: nn.Module) -> bool:
 def _is_token_wise(module: nn.Module) -> bool:
     if isinstance(module, (nn.Linear, nn.Embedding)):  # as quantised layers are
         return True
-    package = getattr(module.forward, "__module__", "").partition(".")[0]
-    return package in _PACKAGES and not isinstance(module, _MIXING)
+    source = getattr(module.forward, "__module__", "")
+    return source.startswith(_SOURCES) and not isinstance(module, _MIXING)

@@ -42,6 +42,7 @@ _SMALL = {
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
+    "mlp_only_layers": [0],
     "kv_lora_rank": 8,
     "q_lora_rank": 8,
     "qk_rope_head_dim": 8,

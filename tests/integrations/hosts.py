@@ -136,11 +136,19 @@ def ltx_image():
 
 
 def ltx2():
-    audio = {f"audio_{name}": each for name, each in _LTX.items() if "_channels" in name}
-    del audio["audio_caption_channels"]
+    audio = {
+        f"audio_{name}": each
+        for name, each in _LTX.items()
+        if name in ("in_channels", "out_channels")
+    }
     audio.update({f"audio_{name}": each for name, each in HEADS.items()})
     model = diffusers.LTX2VideoTransformer3DModel(
-        **_LTX, **audio, cross_attention_dim=24, audio_cross_attention_dim=24, rope_type="split"
+        **_LTX,
+        **audio,
+        cross_attention_dim=24,
+        audio_cross_attention_dim=24,
+        rope_type="split",
+        perturbed_attn=True,
     )
     return model, {
         **ltx()[1],
@@ -150,6 +158,7 @@ def ltx2():
         "audio_encoder_hidden_states": torch.randn(2, TEXT, 8),
         "audio_encoder_attention_mask": valid_text(),
         "audio_num_frames": 4,
+        "spatio_temporal_guidance_blocks": [1],
     }
 
 

@@ -108,33 +108,22 @@ class Tables(nn.Module):
 class Positioned(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tables, self.stack = Tables(), Stack()
+        self.tables, self.first, self.stack = Tables(), nn.Identity(), Stack()
 
     def forward(self, x, gains):
-        return self.run(x, gains, self.tables(x))
-
-    def run(self, x, gains, tables):
-        return self.stack(
-            self.stack.embed(x * gains[0] + gains[1]) * tables["cos"] + tables["sin"][0]
-        )
+        tables, x = self.tables(x), self.first(x)
+        return self.stack((x * gains[0] + gains[1]) * tables["cos"] + tables["sin"][0])
 
 
 @pytest.mark.ranks(3)
 def test_entries_reach_into_results_and_lists():
-    class Model(Positioned):
-        def forward(self, x, gains):
-            tables = self.tables(x)
-            return self.run(self.first(x), gains, tables)
-
-    model = Model()
-    model.first = nn.Identity()
     plan = {
         "tables": {"cos": sw.Split(0, output=True), "sin": sw.Split(0, output=True)},
         "fir*": sw.Split(1, output=True),
         "": {"gains": sw.Split(1, expected_dims=3)},
         "stack.head": {"input": sw.Gather(1)},
     }
-    model, alone = twins(model, plan=plan)
+    model, alone = twins(Positioned(), plan=plan)
     assert_twins(model, alone, tokens(7), [tokens(7), torch.randn(WIDTH)])
 
 

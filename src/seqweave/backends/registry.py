@@ -78,7 +78,10 @@ def available_backends() -> list[str]:
 def check_name(name: object) -> None:
     if not isinstance(name, str) or (name not in backends and name not in ALIASES):
         nearest = difflib.get_close_matches(str(name), [*backends, *ALIASES], n=1, cutoff=0)
-        raise ValueError(f"unknown backend {name!r}; did you mean {nearest[0]!r}?")
+        raise ValueError(
+            f"unknown backend {name!r}; did you mean {nearest[0]!r}? "
+            f"These run here: {', '.join(available_backends())}"
+        )
 
 
 def refusal(backend: Backend, request: Request) -> str | None:

@@ -134,7 +134,13 @@ class DiffusersRoute(Planned):
         super().install(model, undo)
 
     def framed(self, model: nn.Module) -> dict[str, nn.Module]:
-        return {"": model, **_attention_layers(model)} if self.trusted else may_attend(model)
+        return {
+            path: module
+            for path, module in may_attend(model).items()
+            if not (self.trusted and path)
+            or hasattr(module, "processor")
+            or self.must_attend(module)
+        }
 
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall | None:
         reason = uncovered(model, arguments)
@@ -157,9 +163,10 @@ class DiffusersRoute(Planned):
         processor = getattr(module, "processor", None)
         if processor is None:
             return super().must_attend(module)
-        # diffusers' own dispatcher ends in SDPA. If it is not reached, a cache skipped the layer.
-        stock = type(processor).__module__.startswith("diffusers.")
-        return not (stock and hasattr(processor, "_attention_backend"))
+        # diffusers' own processors end in SDPA, unless a cache or a guidance method skips them.
+        kind = type(processor)
+        stock = kind.__module__.startswith("diffusers.") and hasattr(kind, "_attention_backend")
+        return not (stock and (hasattr(module, "_diffusers_hook") or "Perturbed" in kind.__name__))
 
 
 def follow_backends(model: nn.Module, undo: contextlib.ExitStack) -> None:

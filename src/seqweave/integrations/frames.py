@@ -44,12 +44,9 @@ class Frame:
 
     def attach(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         """The frame goes inside the hooks that the module has already."""
-        for handle in (
-            module.register_forward_pre_hook(self._push, with_kwargs=True),
-            module.register_forward_hook(self._pop, prepend=True, always_call=True),
-            module.register_forward_hook(self.leave, prepend=True),
-        ):
-            undo.callback(handle.remove)
+        hooks.before(module, self._push, undo)
+        hooks.after(module, self._pop, undo, always=True)
+        hooks.after(module, self.leave, undo)
 
     def enter(self, module: nn.Module, arguments: Arguments) -> tuple[Scope, Any]:
         """The scope of the forward, and something for `exit`."""

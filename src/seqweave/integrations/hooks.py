@@ -60,6 +60,41 @@ def _call(callback: Callable[[], object], *exception: object) -> None:
     callback()
 
 
+def before(module: nn.Module, hook: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    """Add a forward pre-hook with keywords, which runs after those that are there."""
+    key = _free_key(module, hook, undo)
+    module._forward_pre_hooks[key] = hook
+    module._forward_pre_hooks_with_kwargs[key] = True
+
+
+def after(
+    module: nn.Module, hook: Callable[..., Any], undo: contextlib.ExitStack, always: bool = False
+) -> None:
+    """Add a forward hook, which runs before those that are there, `always` even on an error."""
+    key = _free_key(module, hook, undo)
+    module._forward_hooks[key] = hook
+    module._forward_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    if always:
+        module._forward_hooks_always_called[key] = True
+
+
+def _free_key(module: nn.Module, hook: Callable[..., Any], undo: contextlib.ExitStack) -> Any:
+    # torch would give each hook its own number, on which the compiler specialises. With keys that
+    # repeat from block to block, the blocks can share one graph.
+    key = f"seqweave {hook.__qualname__}"
+    while key in module._forward_pre_hooks or key in module._forward_hooks:
+        key += "+"
+    undo.callback(_remove, module, key)
+    return key
+
+
+def _remove(module: nn.Module, key: Any) -> None:
+    module._forward_pre_hooks.pop(key, None)
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
+    module._forward_hooks.pop(key, None)
+    module._forward_hooks_always_called.pop(key, None)
+
+
 def undo_stack(model: nn.Module, attribute: str) -> contextlib.ExitStack:
     """A stack that the model holds under `attribute` until it is closed."""
     undo = vars(model)[attribute] = Undo()

@@ -158,9 +158,9 @@ class _Step:
 
     def attach(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         if self.arguments:
-            undo.callback(module.register_forward_pre_hook(self._before, with_kwargs=True).remove)
+            hooks.before(module, self._before, undo)
         if self.outputs:
-            undo.callback(module.register_forward_hook(self._after, prepend=True).remove)
+            hooks.after(module, self._after, undo)
 
     def _before(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -104,10 +105,16 @@ class _ModelFrame(_ModuleFrame):
         if call is not None:
             self.route.finish(module, call)
         if not torch.compiler.is_compiling():  # a compiled graph replays itself
-            for each in inputs.leaves(output):
+            for each in inputs.leaves(_fields(output)):
                 if isinstance(each, Tensor) and each.grad_fn is not None:
                     each.register_hook(partial(self.route.resume, call))
         return output
 
     def exit(self, module: nn.Module, saved: Any) -> None:
         scope.assign(self.route, "running", False)
+
+
+def _fields(output: Any) -> Any:
+    if not dataclasses.is_dataclass(output):
+        return output
+    return [getattr(output, each.name) for each in dataclasses.fields(output)]

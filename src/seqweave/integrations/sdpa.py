@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqweave import scope
 from seqweave.attention import attention
-from seqweave.backends.registry import available_backends
+from seqweave.backends.registry import ALIASES, available_backends
 from seqweave.integrations.refusal import refuse
 from seqweave.planning.layouts import Layout
 from seqweave.planning.masks import Causal, KeyPadding, MaskFunction
@@ -106,7 +106,7 @@ def _one_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
 def _backend(around: scope.Scope, general: bool) -> str:
     """The backend that keeps to `sdpa_kernel()`. A `general` call has a dense mask or dropout."""
     allowed = _allowed_kernels()
-    if len(allowed) == len(_KERNELS) or around.backend in allowed:
+    if len(allowed) == len(_KERNELS) or _names(around.backend) <= _names(*allowed):
         return around.backend
     if around.backend not in ("auto", "native") or not allowed:
         refuse(
@@ -125,4 +125,10 @@ def _allowed_kernels() -> tuple[str, ...]:
 @torch.compiler.assume_constant_result
 def _best_of(allowed: tuple[str, ...], general: bool) -> str:
     available = available_backends() if len(allowed) > 1 else []
-    return ([name for name in allowed if name in available] or allowed)[-1 if general else 0]
+    usable = [name for name in allowed if _names(name).intersection(available)]
+    return (usable or allowed)[-1 if general else 0]
+
+
+def _names(*choices: str) -> set[str]:
+    """The backends that these names or aliases stand for."""
+    return {name for choice in choices for name in ALIASES.get(choice, (choice,))}

@@ -62,6 +62,8 @@ def _prepared(arguments: Arguments, operation: str) -> Iterator[tuple[Team, Plan
         try:
             checked = check(arguments, team, fields)
         except Exception as error:  # of any kind, as a mask function or a backend may raise it
+            if arguments.layer and type(error) is ValueError:
+                error.args = (f"in layer {arguments.layer}: {error}",)
             team.agree(fields, error)
             raise
         lengths = team.agree(fields, None, (query.size(1), key.size(1)))

@@ -1,0 +1,111 @@
+"""Make a video with Wan, with each denoising step shared among ranks."""
+
+import argparse
+import importlib.util
+import sys
+from pathlib import Path
+
+import diffusers
+import torch
+from diffusers.utils import export_to_video
+
+import seqweave as sw
+from seqweave.cli import launch
+
+ANIMATIONS = (".webp", ".gif", ".png")  # Pillow writes these
+FRAMES_A_SECOND = 16
+
+
+def prepare(arguments: argparse.Namespace) -> int:
+    """Refuse now what would otherwise fail after the slow part."""
+    output = Path(arguments.output)
+    if output.suffix not in (*ANIMATIONS, ".mp4"):
+        raise ValueError(f"--output must end in {', '.join(ANIMATIONS)} or .mp4, got {output}")
+    if output.suffix == ".mp4" and not all(
+        map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))
+    ):
+        raise ValueError("writing .mp4 needs: pip install imageio imageio-ffmpeg")
+    if not output.parent.is_dir():
+        raise ValueError(f"there is no folder {output.parent} for --output")
+    try:
+        kind = diffusers.WanPipeline.load_config(arguments.model).get("_class_name")
+    except OSError as error:
+        raise ValueError(f"cannot load the pipeline {arguments.model!r}: {error}") from error
+    if kind != "WanPipeline":
+        raise ValueError(f"{arguments.model!r} is a {kind}, not a WanPipeline")
+    config = strategy(arguments)
+    return launch.on_ranks(generate, arguments, arguments.ranks or (config and config.size))
+
+
+def strategy(arguments: argparse.Namespace) -> sw.ContextParallelConfig | None:
+    if arguments.ulysses or arguments.ring:
+        return sw.ContextParallelConfig(arguments.ulysses or 1, arguments.ring or 1)
+    return None
+
+
+def generate(arguments: argparse.Namespace) -> int:
+    cp = sw.ContextParallel(strategy(arguments))  # starts the process group, and picks the device
+    device = launch.local_device()
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    pipeline = diffusers.WanPipeline.from_pretrained(
+        arguments.model, torch_dtype={"default": dtype, "vae": torch.float32}
+    )
+    sw.enable_parallelism(pipeline, cp)
+    sw.set_attention_backend(pipeline, arguments.backend)
+    if arguments.offload:
+        pipeline.enable_model_cpu_offload(device=device)
+    else:
+        pipeline.to(device)
+    if arguments.tile:
+        pipeline.vae.enable_tiling()
+    pipeline.set_progress_bar_config(disable=cp.rank != 0)
+
+    video = pipeline(
+        prompt=arguments.prompt,
+        negative_prompt=arguments.negative_prompt,
+        height=arguments.height,
+        width=arguments.width,
+        num_frames=arguments.frames,
+        num_inference_steps=arguments.steps,
+        guidance_scale=arguments.guidance,
+        generator=torch.Generator().manual_seed(arguments.seed),  # the same noise on every rank
+        output_type="pil" if cp.rank == 0 else "latent",  # only rank 0 needs to decode
+    ).frames[0]
+    if cp.rank == 0:
+        write(video, arguments.output)
+        print(f"Wrote {len(video)} frames to {arguments.output}")
+    return 0
+
+
+def write(frames: list, path: str) -> None:
+    if path.endswith(ANIMATIONS):
+        first, *rest = frames
+        first.save(
+            path, save_all=True, append_images=rest, duration=1000 // FRAMES_A_SECOND, loop=0
+        )
+    else:
+        export_to_video(frames, path, fps=FRAMES_A_SECOND)
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = launch.Parser(description=__doc__)
+    option = parser.add_argument
+    option("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", help="a hub id or folder")
+    option("--prompt", default="A red fox trots through fresh snow at sunrise")
+    option("--negative-prompt", default="")
+    option("--output", default="video.webp", help=".webp, .gif, .png or .mp4 (%(default)s)")
+    for name, default in {"height": 480, "width": 832, "frames": 81, "steps": 50}.items():
+        option(f"--{name}", type=launch.positive, default=default, help="(%(default)s)")
+    option("--guidance", type=float, default=5.0, help="(%(default)s)")
+    option("--seed", type=int, default=0, help="(%(default)s)")
+    option("--ring", type=launch.positive, help="the ring degree (default: chosen for each call)")
+    option("--ulysses", type=launch.positive, help="the Ulysses degree")
+    option("--backend", default="auto", help="see `seqweave backends` (%(default)s)")
+    option("--offload", action="store_true", help="keep idle models in the host's memory")
+    option("--tile", action="store_true", help="decode the video in tiles")
+    launch.add_ranks(parser)
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    sys.exit(launch.plainly(prepare, parse()))

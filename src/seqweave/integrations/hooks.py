@@ -81,7 +81,7 @@ def after(
 def _free_key(module: nn.Module, hook: Callable[..., Any], undo: contextlib.ExitStack) -> Any:
     # torch would give each hook its own number, on which the compiler specialises. With keys that
     # repeat from block to block, the blocks can share one graph.
-    key = f"seqweave {hook.__qualname__}"
+    key: Any = f"seqweave {hook.__qualname__}"
     while key in module._forward_pre_hooks or key in module._forward_hooks:
         key += "+"
     undo.callback(_remove, module, key)

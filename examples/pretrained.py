@@ -6,7 +6,7 @@ import os
 import huggingface_hub
 import torch
 import transformers
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import httpx
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,8 +45,12 @@ def fetch(name: str) -> str | None:
         transformers.AutoTokenizer.from_pretrained(name)
         transformers.AutoModelForCausalLM.from_pretrained(name)  # the weights are only mapped
     except Exception as error:  # each file format has errors of its own
-        if not _hub_is_unreachable(error):
+        causes = list(_causes(error))
+        if not any(map(_is_unreachable, causes)):
+            answers = [each.response for each in causes if isinstance(each, httpx.HTTPStatusError)]
             reason = str(error).strip().partition("\n")[0]
+            if answers:  # transformers words some refusals as a lost connection
+                reason = f"it is not a folder, and the hub answers {answers[0].status_code}"
             raise ValueError(f"cannot load the language model {name!r}: {reason}") from error
         if name != DEFAULT:
             raise ValueError(f"the hub cannot be reached, and {name!r} is not a folder") from error
@@ -56,10 +60,15 @@ def fetch(name: str) -> str | None:
     return name
 
 
-def _hub_is_unreachable(error: BaseException | None) -> bool:
-    if isinstance(error, (httpx.TransportError, OfflineModeIsEnabled)):
-        return True
-    return error is not None and _hub_is_unreachable(error.__cause__ or error.__context__)
+def _causes(error: BaseException | None):
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    offline = huggingface_hub.is_offline_mode() and isinstance(error, LocalEntryNotFoundError)
+    return offline or isinstance(error, httpx.TransportError)
 
 
 def load(name: str | None):

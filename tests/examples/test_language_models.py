@@ -140,7 +140,7 @@ def unreachable(request):
         (["--model", "no/such-model"], lambda _: httpx.Response(404), "no/such-model"),
         (["--model", "./no/such/folder"], unreachable, "./no/such/folder"),
         (["--model", "some/model"], unreachable, "cannot be reached"),
-        ([], lambda _: httpx.Response(403), "cannot load"),
+        ([], lambda _: httpx.Response(403), "answers 403"),
     ],
 )
 def test_a_mistake_gets_one_line(example, argv, answer, words, hub, capsys):
@@ -151,8 +151,10 @@ def test_a_mistake_gets_one_line(example, argv, answer, words, hub, capsys):
     assert not output.out and output.err.count("\n") == 1 and words in output.err
 
 
-def test_without_the_hub_the_weights_are_random_and_it_says_so(hub, capsys):
+@pytest.mark.parametrize("offline", [False, True])
+def test_without_the_hub_the_weights_are_random_and_it_says_so(offline, hub, capsys, monkeypatch):
     hub(unreachable)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
     assert pretrained.fetch(pretrained.DEFAULT) is None
     assert "RANDOM weights" in capsys.readouterr().out
     with torch.device("meta"):

@@ -83,7 +83,9 @@ def attention(
         )
     around = scope.state.scope
     if around.router is not None and isinstance(query, Tensor) and isinstance(key, Tensor):
-        around = around.router.route(around, query, key, cp, layout, is_causal or mask is not None)
+        extras = (kv_layout, mask, joint, sinks)
+        ordered = is_causal or return_lse or any(each is not None for each in extras)
+        around = around.router.route(around, query, key, cp, layout, ordered)
     if cp is None or cp is around.cp:
         cp = around.cp
         if layout is None:

@@ -39,9 +39,9 @@ class Router(Protocol):
         key: Tensor,
         cp: ContextParallel | None,
         layout: Layout | None,
-        masked: bool,
+        ordered: bool,
     ) -> Scope:
-        """The defaults for a call that has these arguments of its own."""
+        """The defaults for a call with these arguments, `ordered` if it counts or places keys."""
 
 
 class _Cell:

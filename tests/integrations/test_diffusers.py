@@ -72,9 +72,9 @@ def test_the_hosts_config_and_plan_entries_are_accepted():
         diffusers.ContextParallelConfig(ring_degree=2, mesh=mesh),
         diffusers.ParallelConfig(diffusers.ContextParallelConfig(2, 2)),
     ):
-        model, call = hosts.wan()
+        model, call = hosts.flux()
         model, alone = twins(model, config, plan=model._cp_plan)
-        seen = lengths_seen(model.blocks[1].ffn)
+        seen = lengths_seen(model.transformer_blocks[0].ff)
         assert_twins(model, alone, **call, close=CLOSE)
         assert seen == [7] if hasattr(config, "mesh") else seen[0] in (3, 4)
 
@@ -132,6 +132,7 @@ def test_a_step_cache_works_unless_the_ranks_decide_differently():
 @pytest.mark.ranks(3)
 def test_a_cache_may_skip_attention_layers():
     model, call = hosts.wan()
+    call["encoder_hidden_states"] = torch.randn(2, 7, 8)
     cp, outputs = sw.ContextParallel(), []
     for each in reversed(twins(model, cp)):
         each.enable_cache(

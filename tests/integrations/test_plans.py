@@ -55,6 +55,15 @@ def test_whole_keys_may_have_the_length_of_a_shard(kind):
 
 
 @pytest.mark.ranks(3)
+def test_whole_keys_of_a_shards_length_are_not_counted_for_each_rank():
+    class Sinking(SdpaAttention):
+        def attend(self, query, key, value, mask):
+            return sw.attention(query, key, value, sinks=query.new_ones(query.size(2)))
+
+    assert_twins(*twins(Stack(Sinking), plan=PLAN), tokens(12), tokens(4))
+
+
+@pytest.mark.ranks(3)
 def test_a_key_mask_may_be_split_with_its_tokens():
     plan = {"": {"x": sw.Split(1), "mask": sw.Split(-1)}, "norm": sw.Gather(1)}
     model, alone = twins(Stack(causal=False), plan=plan)

@@ -37,7 +37,7 @@ class Call:
         key: Tensor,
         cp: ContextParallel | None,
         layout: Layout | None,
-        masked: bool,
+        ordered: bool,
     ) -> Scope:
         scope.assign(self, "attended", True)
         if cp is not None and (cp is not self.cp or layout is not None):
@@ -45,7 +45,7 @@ class Call:
         checkpoints.check_replayable(around)
         placed: Placed = self.cp, None, None
         if layout is None and min(query.dim(), key.dim()) > 1:
-            placed = self.place(query, key, 1, masked)
+            placed = self.place(query, key, 1, ordered)
         return Scope(*placed, around.backend, around.layer)
 
     def sdpa(
@@ -67,7 +67,7 @@ class Call:
         )
 
     def place(self, query: Tensor, key: Tensor, dim: int, ordered: bool) -> Placed:
-        """An `ordered` call depends on the tokens' positions."""
+        """An `ordered` call depends on where the tokens are, or on how many."""
         return self.cp, self.layout, self.kv_layout
 
     def place_sdpa(

@@ -130,7 +130,7 @@ class DiffusersRoute(Planned):
                 f"{type(model).__name__} is parallel already, by diffusers' own enable_parallelism "
                 "or parallel_config; load it without"
             )
-        self.text_first = any(each.__name__ in _TEXT_FIRST for each in type(model).__mro__)
+        self.text_first = type(model).forward.__qualname__.partition(".")[0] in _TEXT_FIRST
         super().install(model, undo)
 
     def framed(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -151,7 +151,7 @@ class DiffusersRoute(Planned):
         if reason:
             raise ValueError(f"the plan of {type(model).__name__} does not cover {reason}")
         call.trusted = self.trusted
-        if self.text_first and self.trusted:
+        if self.text_first:
             names = "encoder_hidden_states", "hidden_states"
             call.joined = tuple(arguments[name].size(1) for name in names)
         return call

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqweave import scope
 from seqweave.integrations import hooks, inputs
 from seqweave.integrations.calls import Call
 from seqweave.integrations.frames import Arguments
@@ -106,6 +107,7 @@ class Planned(Route):
 
     def finish(self, model: nn.Module, call: Call) -> None:
         assert isinstance(call, PlannedCall)
+        scope.assign(call, "finished", True)
         if self.layout is not None and self.layout.length not in call.lengths:
             raise ValueError(f"{self.layout} fits none of the split lengths, {list(call.lengths)}")
         if call.lengths and not call.trusted:

@@ -27,6 +27,7 @@ class PlannedCall(Call):
     ) -> None:
         super().__init__(cp, layout)
         self.is_split = False
+        self.finished = False  # what follows is a replay, which changes nothing
         self.lengths: tuple[int, ...] = ()
         self.joined: tuple[int, ...] = ()  # sequences that attention joins, if their order is known
         self.trusted = False  # that a tensor which is no shard is whole
@@ -43,7 +44,8 @@ class PlannedCall(Call):
             scope.assign(self, "attended", False)
         if length not in self.lengths:
             scope.assign(self, "lengths", (*self.lengths, length))
-        scope.assign(self, "is_split", True)
+        if not self.finished:
+            scope.assign(self, "is_split", True)
         return self.cp.shard(tensor, self._layout(length), dim=dim)
 
     def gather(self, tensor: Tensor, dim: int, path: str) -> Tensor:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx import traceback
 from torch.library import CustomOpDef
 from torch.utils import checkpoint
 
@@ -12,6 +14,8 @@ def mark_communicating(op: CustomOpDef) -> None:
     op.register_effect(torch.library.EffectType.ORDERED)
     if mode := getattr(checkpoint, "_CachingTorchDispatchMode", None):
         op.register_torch_dispatch(mode, _save_when_compiled)
+    if torch.__version__ < "2.13":
+        op.register_torch_dispatch(FunctionalTensorMode, _retag_as_saved)
 
 
 def _save_when_compiled(mode: Any, *call: Any) -> Any:
@@ -24,3 +28,10 @@ def _save_when_compiled(mode: Any, *call: Any) -> Any:
         return mode.__torch_dispatch__(*call)
     finally:
         mode.policy_fn = policy
+
+
+def _retag_as_saved(mode: Any, *call: Any) -> Any:
+    # Older compilers tag a checkpoint's nodes beforehand, with no policy to ask.
+    if (tags := traceback.get_current_meta()).get("recompute"):
+        tags["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+    return mode.__torch_dispatch__(*call)

@@ -1,10 +1,11 @@
 """Time Wan with no plan against Wan with its own plan, at 4,096 tokens and width 512."""
 
-import statistics
 import sys
+import time
 
 import diffusers
 import torch
+import torch.distributed as dist
 
 import seqweave as sw
 from benchmarks.rank import seconds
@@ -34,14 +35,21 @@ def step(model, inputs, backward):
     return out
 
 
+def timed(model, inputs, backward):
+    """The slower rank's seconds, and the ranks' CPU seconds, which other work disturbs less."""
+    start = time.process_time()
+    wall = seconds(lambda: step(model, inputs, backward), 1)
+    cpu = torch.tensor(time.process_time() - start)
+    dist.all_reduce(cpu)
+    return wall, cpu.item()
+
+
 def measure(models, inputs, backward, rounds):
-    """Each route's seconds in every round. The routes take turns to go first."""
+    """`[round, route, clock]`. The routes take turns to go first."""
     torch.testing.assert_close(*(step(each, inputs, backward) for each in models))
-    times = [], []
-    for turn in range(rounds):
-        for route in (0, 1)[:: -1 if turn % 2 else 1]:
-            times[route].append(seconds(lambda m=models[route]: step(m, inputs, backward), 1))
-    return times
+    orders = (-1 if turn % 2 else 1 for turn in range(rounds))
+    times = [[timed(each, inputs, backward) for each in models[::by]][::by] for by in orders]
+    return torch.tensor(times)
 
 
 def run(arguments):
@@ -52,18 +60,17 @@ def run(arguments):
     rows = []
     for name, backward in (("forward", False), ("forward and backward", True)):
         times = measure(models, inputs, backward, arguments.rounds)
-        ratios = [automatic / planned for planned, automatic in zip(*times, strict=True)]
-        low, ratio, high = statistics.quantiles(ratios, method="inclusive")
-        medians = (time_name(statistics.median(each)) for each in times)
-        missed = "" if ratio <= WITHIN else f"within {WITHIN - 1:.0%}"
-        rows.append((name, *medians, f"{ratio:.3f}", f"{low:.3f} to {high:.3f}", missed))
+        ratios = (times[:, 1] / times[:, 0]).quantile(torch.tensor([0.5, 0.25, 0.75]), 0).T
+        cells = ["{:.3f} ({:.2f} to {:.2f})".format(*clock) for clock in ratios.tolist()]
+        missed = "" if ratios[0, 0] <= WITHIN else f"within {WITHIN - 1:.0%}"
+        rows.append((name, time_name(times[:, 0, 0].median().item()), *cells, missed))
     if cp.rank == 0:
-        columns = "pass", "planned", "no plan", "no plan / planned", "quartiles", "missed"
-        print_table(f"Wan on {RANKS} ranks: medians of {arguments.rounds} rounds", columns, rows)
+        title = f"Wan on {RANKS} ranks: median (quartiles) of {arguments.rounds} rounds' ratios"
+        print_table(title, ("pass", "planned", "no plan / planned", "in CPU time", "missed"), rows)
     return 0
 
 
 if __name__ == "__main__":
     parser = launch.Parser(prog="make bench-routes", description=__doc__)
-    parser.add_argument("--rounds", type=launch.positive, default=21)
+    parser.add_argument("--rounds", type=launch.positive, default=9)
     sys.exit(launch.on_ranks(run, parser.parse_args(), RANKS))

@@ -115,8 +115,10 @@ def compare(name, cp):
         warnings.simplefilter("always")
         try:
             outputs, gradients, shared = step(model, inputs)
+        except sw.RankMismatchError:  # a fault, since the ranks have the same inputs
+            raise
         except ValueError as error:
-            return Result(name, refusal=str(error).partition(";")[0])
+            return Result(name, refusal=re.split(r";| \(", str(error))[0])
         expected_outputs, expected_gradients, whole = step(*small_models.build(name))
     flat = torch.cat([each.flatten() for each in gradients])
     dist.all_reduce(flat)

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
+from seqweave import scope
 from tests.integrations.automatic.parity import check, run
 from tests.reference import contexts
 
@@ -83,6 +84,20 @@ def test_blocks_that_call_seqweave_match():
         block.mix = sw.Attention(cp=cp)
     sw.enable_parallelism(net, cp)
     assert_close(net(x), expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_chosen_backend_runs_in_either_order_and_stays_in_the_model(order):
+    net, cp, x = Net(), sw.ContextParallel(), tokens()
+    expected = net(x)
+    steps = partial(sw.set_attention_backend, net, "math"), partial(sw.enable_parallelism, net, cp)
+    for step in steps[::order]:
+        step()
+    with cp.record() as record:
+        assert_close(net(x), expected)
+    assert {each.backend for each in record.kernel_calls} == {"math"}
+    net.blocks[0](net.embed(x))
+    assert scope.state.scope == scope.Scope()
 
 
 def test_a_layout_of_the_models_own_is_refused():

@@ -25,7 +25,6 @@ from seqweave.integrations.automatic.tensor import (
     gather,
     mark,
     recognise,
-    remember,
     take,
 )
 
@@ -49,6 +48,7 @@ def install(
     def hook(step: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
         return partial(_only, when, step, *settings) if when else partial(step, *settings)
 
+    # Each pair goes inside the module's other hooks, so that scopes are left in order.
     begin = hook(route.begin, inputs.positional_names(model))
     handles = [
         model.register_forward_pre_hook(begin, with_kwargs=True),
@@ -58,7 +58,7 @@ def install(
         enter = hook(route.enter, path, inputs.positional_names(block), blocks.widths(block))
         handles += [
             block.register_forward_pre_hook(enter, with_kwargs=True),
-            block.register_forward_hook(hook(route.leave), always_call=True),
+            block.register_forward_hook(hook(route.leave), prepend=True, always_call=True),
         ]
     for handle in handles:
         undo.callback(handle.remove)
@@ -133,7 +133,7 @@ class _Route:
         given = inputs.by_name(names, args, kwargs)
         with as_shards():
             for each in given.values():
-                remember(each) if isinstance(each, Sharded) else recognise(each)
+                recognise(each)
         ordered = [given.pop(name) for name in names if name in given]
         states = blocks.hidden_states([*ordered, *given.values()], widths)
         entries = [

@@ -111,9 +111,11 @@ def remember(tensor: Sharded) -> Sharded:
     return tensor
 
 
-def recognise(tensor: Tensor) -> None:
-    """Mark a remembered shard again."""
-    if type(tensor) is Tensor and tensor.layout == torch.strided:
+def recognise(tensor: object) -> None:
+    """Remember a shard, or mark again one that comes back plain."""
+    if isinstance(tensor, Sharded):
+        remember(tensor)
+    elif type(tensor) is Tensor and tensor.layout == torch.strided:
         known = getattr(tensor.untyped_storage(), "shardings", {})
         if sharding := known.get(_geometry(tensor)):
             mark(tensor, sharding)

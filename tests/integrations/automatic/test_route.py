@@ -72,7 +72,7 @@ def test_blocks_that_call_sdpa_match_under_every_strategy():
         with cp.record() as record:
             assert check(Net(), tokens(), cp=cp, share=None) == []
         assert gathers(record) == 1  # of the output
-        assert record.kernel_calls
+        assert any(each.operation == "forward" for each in record.transfers)
 
 
 def test_blocks_that_call_seqweave_match():

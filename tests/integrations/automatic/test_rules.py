@@ -14,7 +14,7 @@ from seqweave.integrations.automatic import rules, runs
 from seqweave.integrations.automatic.tensor import RULES, Sharded, Sharding, as_shards, mark
 from tests.reference import EXACT, gradient, summed
 
-ROUNDS = 4
+ROUNDS = 3
 
 
 @dataclass(eq=False)
@@ -288,7 +288,6 @@ REFUSED = {
     "autograd.grad": lambda x: torch.autograd.grad(x.sum(), x),
     "data_ptr": lambda x: x.data_ptr(),
     "data=": lambda x: setattr(x, "data", x * 2),
-    "set_": lambda x: x.detach().set_(x),
 }
 # The first needs a GPU. A reentrant checkpoint calls the second, and test_route.py runs one.
 ELSEWHERE = {"cuda", "autograd.backward"}

@@ -82,7 +82,7 @@ TABLE: list[tuple[Function, str]] = [
     (metadata.of_shard, "requires_grad requires_grad= requires_grad_ retain_grad"),
     (metadata.describe, "__format__ __repr__"),
     (metadata.backward, "autograd.backward"),
-    (metadata.refuse, "autograd.grad data_ptr data= set_"),
+    (metadata.refuse, "autograd.grad data_ptr data="),
 ]
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
 
 from seqweave import ContextParallel, scope
 from seqweave.integrations import inputs
@@ -67,6 +68,10 @@ def install(
 def _only(when: Callable[[], bool], step: Callable[..., Any], *arguments: Any) -> Any:
     """The compiler traces this, so a call that is not ours keeps its whole graph."""
     return step(*arguments) if when() else None
+
+
+# Around a block that is compiled alone, it would be a frame of its own and use up recompiles.
+skip_code(_only.__code__)
 
 
 def _no_place(model: nn.Module, why: str) -> ValueError:

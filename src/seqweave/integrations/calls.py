@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from seqweave import scope
 from seqweave.integrations import checkpoints
@@ -62,6 +63,10 @@ class Call:
         scope.assign(self, "attended", True)
         checkpoints.check_replayable(scope.state.scope)
         placed, mask = self.place_sdpa(query, key, attn_mask, is_causal)
+        if placed[0] is None and scope.state.scope.backend == "auto":  # nothing is left for us
+            return scaled_dot_product_attention(
+                query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
         return sharded_sdpa(
             *placed, query, key, value, mask, dropout_p, is_causal, scale, enable_gqa
         )

@@ -52,7 +52,7 @@ class Kernel:
             lse = out.new_zeros(*out.shape[:3], 1, dtype=at_least_float32(self.dtype))
         else:
             lse = lse.transpose(1, 2)[..., None]
-        if options.bias is not None and (self.residual or isinstance(launch.outline, Tensor)):
+        if options.bias is not None and self.residual:
             # Kernels differ in what they return for a row that sees nothing; 0 is a legal LSE.
             hidden = (options.bias.amax(-1, keepdim=True) == -math.inf).transpose(1, 2)
             return out.masked_fill_(hidden, 0), lse.masked_fill_(hidden, -math.inf)

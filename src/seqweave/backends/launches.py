@@ -18,9 +18,9 @@ from seqweave.planning.bands import Band, grid, split_until
 from seqweave.planning.plans import Job
 
 _SMALL = 128 * 128  # pairs; a kernel call for so few costs more in Python than in arithmetic
-_NARROW = 1024  # diagonals; so narrow a band runs faster in strips than in triangles
-_STRIP = 256  # rows
-_STACKED_TOKENS = 2**13  # bounds the copy that one launch of stacked tiles makes
+_NARROW = 1024  # diagonals; on the CPU so narrow a band runs faster in strips than in triangles
+_STRIP = 128  # rows; a strip computes as many hidden pairs in each row
+_STACKED_ROWS = {"cpu": 2**14}  # tokens times heads in one stack, to fit the cache; elsewhere 2**19
 _SEQUENCES = 2**16 - 1  # in one launch: a GPU's grid has no more blocks along that axis
 _BLOCK_SIDES = {"cpu": 512}  # of a tile whose every pair is held in memory; elsewhere 2048
 
@@ -61,6 +61,7 @@ class _Lowering:
         self.biased = backend.takes_bias and (per_pair or not backend.takes_window)
         self.windowed = backend.takes_window and not self.biased
         self.packed = self.windowed and backend.takes_packing and not self.side
+        self.narrow = _NARROW if device.type == "cpu" else _STRIP
         self.causal_flag = not (per_pair and self.biased)
 
     def launches(self) -> Iterator[Launch]:
@@ -69,7 +70,7 @@ class _Lowering:
             for band in self.cut(tile.band):
                 groups[tile.heads, tile.kv_heads, self.kind(band)].append(_Item(tile.samples, band))
         for (heads, kv_heads, _), items in groups.items():
-            for batch in self.batches(items):
+            for batch in self.batches(items, len(heads)):
                 yield self.launch(batch, heads, kv_heads)
 
     def cut(self, whole: Band) -> Iterator[Band]:
@@ -81,8 +82,8 @@ class _Lowering:
                 yield from split_until(lambda part: part.is_triangle, band)
             elif self.side or _is_small(band):
                 yield band
-            elif band.lower_cut and band.upper_cut and width <= _NARROW:
-                yield from grid(band, min(max(_padded(width), 64), _STRIP))
+            elif band.lower_cut and band.upper_cut and width <= self.narrow:
+                yield from grid(band, _STRIP)
             else:
                 yield from split_until(lambda part: part.is_triangle or _is_small(part), band)
 
@@ -94,10 +95,11 @@ class _Lowering:
             return band
         return (_padded(band.rows), _padded(band.columns)) if self.biased else _at_origin(band)
 
-    def batches(self, items: list[_Item]) -> Iterator[list[_Item]]:
+    def batches(self, items: list[_Item], heads: int) -> Iterator[list[_Item]]:
         held = self.job.query.tokens.count + self.job.key.tokens.count
         samples = max(item.samples.stop for item in items)
-        budget = 4 * held * samples if self.packed else _STACKED_TOKENS
+        stacked = _STACKED_ROWS.get(self.device.type, 2**19) // heads
+        budget = 4 * held * samples if self.packed else stacked
         batch: list[_Item] = []
         tokens = sequences = 0
         for item in items:
@@ -135,17 +137,18 @@ class _Lowering:
 
     def stack(self, launch: Launch, items: list[_Item], backwards: bool) -> Launch:
         """Tiles along the batch dimension; a short one repeats its last token, under the bias."""
-        table = self.tensor([(sample, *item.band[:4]) for item in items for sample in item.samples])
-        sample, top, bottom, left, right = table.T[..., None]
+        tiles = [(sample, *item.band[:4]) for item in items for sample in item.samples]
+        sample, top, bottom, left, right = torch.tensor(tiles, device="cpu").T[..., None]
 
-        def pick(start: Tensor, stop: Tensor, longest: int, heads: range) -> Picked:
-            steps = torch.arange(longest, device=self.device)
+        def pick(start: Tensor, stop: Tensor, heads: range) -> Picked:
+            steps = torch.arange(int((stop - start).max()), device="cpu")
             tokens = stop - 1 - steps if backwards else torch.minimum(start + steps, stop - 1)
-            return Picked(sample, tokens, heads)
+            real = (start + steps < stop).flatten().nonzero()[:, 0]
+            padded = self.upload(real) if len(real) < tokens.numel() else None
+            return Picked(self.upload(sample), self.upload(tokens), heads, real=padded)
 
-        rows = pick(top, bottom, max(item.band.rows for item in items), launch.rows.heads)
-        columns = pick(left, right, max(item.band.columns for item in items), launch.columns.heads)
-        return replace(launch, rows=rows, columns=columns)
+        rows = replace(pick(top, bottom, launch.rows.heads), distinct=_rows_are_distinct(items))
+        return replace(launch, rows=rows, columns=pick(left, right, launch.columns.heads))
 
     def pack(self, launch: Launch, items: list[_Item]) -> Launch:
         """Tiles end to end, for a kernel's varlen form."""
@@ -158,7 +161,7 @@ class _Lowering:
         )
         return replace(
             launch,
-            rows=self.end_to_end(samples, rows, launch.rows.heads),
+            rows=self.end_to_end(samples, rows, launch.rows.heads, _rows_are_distinct(items)),
             columns=self.end_to_end(samples, columns, launch.columns.heads),
             window=_window(items[0].band),
             packing=Packing(
@@ -166,7 +169,9 @@ class _Lowering:
             ),
         )
 
-    def end_to_end(self, samples: list[int], runs: list[range], heads: range) -> Selection:
+    def end_to_end(
+        self, samples: list[int], runs: list[range], heads: range, distinct: bool = False
+    ) -> Selection:
         if samples[0] == samples[-1] and all(a.stop == b.start for a, b in pairwise(runs)):
             return Sliced(
                 range(samples[0], samples[0] + 1), range(runs[0].start, runs[-1].stop), heads
@@ -176,13 +181,19 @@ class _Lowering:
         sample, shift = self.tensor([samples, shifts]).repeat_interleave(
             self.tensor(list(map(len, runs))), dim=1, output_size=offsets[-1]
         )
-        return Picked(
-            sample[None], (shift + torch.arange(offsets[-1], device=self.device))[None], heads
-        )
+        tokens = shift + torch.arange(offsets[-1], device=self.device)
+        return Picked(sample[None], tokens[None], heads, distinct)
 
     def tensor(self, values: Sequence[int | Iterable[int]]) -> Tensor:
-        on_host = torch.tensor(values, dtype=torch.int64, device="cpu")
-        return on_host.to(self.device, non_blocking=True)
+        return self.upload(torch.tensor(values, dtype=torch.int64, device="cpu"))
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+
+def _rows_are_distinct(items: list[_Item]) -> bool:
+    runs = sorted((sample, *item.band[:2]) for item in items for sample in item.samples)
+    return all((sample, bottom) <= after[:2] for (sample, _, bottom), after in pairwise(runs))
 
 
 def _is_small(band: Band) -> bool:
@@ -190,8 +201,9 @@ def _is_small(band: Band) -> bool:
 
 
 def _padded(size: int) -> int:
-    """The next power of two, from 8 up."""
-    return max(1 << (size - 1).bit_length(), 8)
+    """The next of 8, 16, 24, 32, 48, 64, 96, 128 and so on."""
+    step = max(1 << (size - 1).bit_length(), 32) // 4
+    return -(-size // step) * step
 
 
 def _at_origin(band: Band) -> Band:

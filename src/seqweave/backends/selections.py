@@ -35,23 +35,46 @@ class Sliced:
 
 @dataclass(frozen=True, eq=False)
 class Picked:
-    """A copy, gathered by 2-D indices. A row may be picked more than once."""
+    """A copy, gathered by 2-D indices."""
 
     samples: Tensor
     tokens: Tensor
     heads: range
+    distinct: bool = False  # known to pick no row twice, padding aside
+    real: Tensor | None = None  # the flattened picks that are not padding, if some are
 
     def take(self, buffer: Tensor) -> Tensor:
-        return buffer[self.samples, self.tokens, self.heads.start : self.heads.stop]
+        if buffer.size(0) > 1 and buffer.stride(0) != buffer.size(1) * buffer.stride(1):
+            return buffer[self.samples, self.tokens, self.heads.start : self.heads.stop]
+        rows, index = self._flattened(buffer)  # several times faster
+        return rows.index_select(0, index).unflatten(0, self.tokens.shape)
 
     def put(self, buffer: Tensor, values: Tensor) -> None:
-        buffer[self.samples, self.tokens, self.heads.start : self.heads.stop] = values
+        """The buffer must be contiguous."""
+        rows, index = self._flattened(buffer)
+        rows.index_copy_(0, index, values.flatten(0, 1))
 
     def add_to(self, buffer: Tensor, values: Tensor) -> None:
         """The buffer must be contiguous."""
-        rows = buffer.flatten(0, 1)[:, self.heads.start : self.heads.stop]
-        index = (self.samples * buffer.size(1) + self.tokens).flatten()
+        rows, index = self._flattened(buffer)
         rows.index_add_(0, index, values.flatten(0, 1).to(buffer.dtype))
+
+    def _flattened(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        rows = buffer.flatten(0, 1)[:, self.heads.start : self.heads.stop]
+        return rows, (self.samples * buffer.size(1) + self.tokens).flatten()
+
+    def without_padding(self, tensor: Tensor) -> Tensor:
+        """The real picks of a tensor that has a row for every pick, as a batch of one."""
+        return (
+            tensor if self.real is None else tensor.flatten(0, 1).index_select(0, self.real)[None]
+        )
+
+    @cached_property
+    def unpadded(self) -> Picked:
+        samples, tokens = map(
+            self.without_padding, torch.broadcast_tensors(self.samples, self.tokens)
+        )
+        return Picked(samples, tokens, self.heads, self.distinct)
 
     def indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
         return self.samples, self.tokens

@@ -65,13 +65,14 @@ class Softmax(Sums):
         return [out, lse.fill_(-math.inf)]
 
     def _add(self, where: Selection, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
-        out, lse = (where.take(total) for total in totals)
         if isinstance(where, Sliced):
-            merge_(out, lse, *parts)
-        else:
-            merge_(out, lse, *_merge_repeats(where, *parts))
-            where.put(totals[0], out)
-            where.put(totals[1], lse)
+            merge_(where.take(totals[0]), where.take(totals[1]), *parts)
+            return
+        where, parts = where.unpadded, [where.without_padding(part) for part in parts]
+        out, lse = (where.take(total) for total in totals)
+        merge_(out, lse, *(parts if where.distinct else _merge_repeats(where, *parts)))
+        where.put(totals[0], out)
+        where.put(totals[1], lse)
 
 
 def _merge_repeats(where: Picked, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

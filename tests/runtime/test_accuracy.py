@@ -131,4 +131,7 @@ def test_nan_in_a_visible_input_reaches_the_output(ranks, backend, length):
             expected = torch.cat([reference(*part)[0] for part in parts], 1)
             shards = (cp.shard(tensor, layout) for tensor in tensors)
             out = sw.attention(*shards, cp=cp, layout=layout, mask=mask, backend=backend)
-            assert torch.equal(out.isnan(), cp.shard(expected.isnan(), layout))
+            reached = cp.shard(expected.isnan(), layout)
+            assert out[reached].isnan().all()
+            # As on one device, a NaN may also cross a mask within one kernel call.
+            assert mask is not None or not out[~reached].isnan().any()

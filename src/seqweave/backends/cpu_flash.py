@@ -6,6 +6,8 @@ from torch import Tensor
 from seqweave.backends import hardware
 from seqweave.backends.protocol import Backend, Options, Request, at_least_float32, heads_first
 
+_WIDEST_VECTOR = 16  # floats
+
 
 class CpuFlash(Backend):
     name = "cpu_flash"
@@ -27,10 +29,14 @@ class CpuFlash(Backend):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> tuple[Tensor, Tensor]:
+        bias = options.bias
+        if bias is None and key.size(1) < _WIDEST_VECTOR:
+            # With so few keys and no bias, the kernel takes a row of NaN for a hidden one.
+            bias = query.new_zeros(1, 1, 1, key.size(1))
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             *heads_first(query, key, value),
             is_causal=options.causal,
-            attn_mask=options.bias,
+            attn_mask=bias,
             scale=options.scale,
         )
         return out.transpose(1, 2), lse

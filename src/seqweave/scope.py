@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from seqweave.backends.registry import check_name
 from seqweave.planning.layouts import Layout
 from seqweave.runtime.context import ContextParallel
+
+Function = TypeVar("Function")
 
 
 class Scope(NamedTuple):
@@ -90,6 +92,12 @@ def attention_backend(name: str) -> Iterator[None]:
     check_name(name)
     with entered(state.scope._replace(backend=name)):
         yield
+
+
+def read_when_traced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def assign(target: object, name: str, value: object) -> None:

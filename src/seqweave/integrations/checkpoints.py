@@ -3,6 +3,7 @@
 import torch
 
 from seqweave.integrations.refusal import refuse
+from seqweave import scope
 from seqweave.scope import Scope
 
 
@@ -37,6 +38,6 @@ def _innermost() -> object:
     return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else False
 
 
-@torch.compiler.assume_constant_result
+@scope.read_when_traced
 def _traced_in_checkpoint() -> bool:
     return _innermost() is not False

@@ -51,9 +51,9 @@ def enable_parallelism(
 
 
 def disable_parallelism(model: Any) -> None:
-    """Restore a model or pipeline. One that is not parallel stays as it is."""
-    for each in hooks.models_of(model):
-        if undo := vars(each).get(_UNDO):
+    """Restore a model or pipeline, and any parallel part of it."""
+    for module in [module for each in hooks.models_of(model) for module in each.modules()]:
+        if undo := vars(module).get(_UNDO):
             undo.close()
 
 

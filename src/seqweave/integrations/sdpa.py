@@ -117,12 +117,12 @@ def _backend(around: scope.Scope, general: bool) -> str:
     return _best_of(allowed, general)
 
 
-@torch.compiler.assume_constant_result
+@scope.read_when_traced
 def _allowed_kernels() -> tuple[str, ...]:
     return tuple(name for name, enabled in _KERNELS.items() if enabled())
 
 
-@torch.compiler.assume_constant_result
+@scope.read_when_traced
 def _best_of(allowed: tuple[str, ...], general: bool) -> str:
     available = available_backends() if len(allowed) > 1 else []
     usable = [name for name in allowed if _names(name).intersection(available)]

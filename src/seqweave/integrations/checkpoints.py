@@ -2,8 +2,8 @@
 
 import torch
 
-from seqweave.integrations.refusal import refuse
 from seqweave import scope
+from seqweave.integrations.refusal import refuse
 from seqweave.scope import Scope
 
 

@@ -25,7 +25,7 @@ class Cluster(NamedTuple):
 # Round figures for what flash kernels and NCCL sustain, well below the data sheets' peaks.
 CLUSTERS = {
     "8xH100": Cluster(cost.ACCELERATOR, 8),
-    "8xA100": Cluster(cost.Rates(200e12, 1.5e12, 230e9, 23e9, 30e-6, 40e-6), 8),
+    "8xA100": Cluster(cost.Rates(200e12, 1.5e12, 230e9, 23e9, 30e-6, 40e-6, 64), 8),
     "cpu": Cluster(cost.CPU, 2),
 }
 

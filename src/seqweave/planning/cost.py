@@ -26,10 +26,11 @@ class Rates(NamedTuple):
     between_hosts: float
     latency: float  # seconds for one round of transfers
     launch: float  # seconds of overhead for one job
+    edge: int  # hidden pairs that a kernel's blocks compute in each row of a slanted tile
 
 
-CPU = Rates(70e9, 5e9, 1.5e9, 125e6, 200e-6, 100e-6)
-ACCELERATOR = Rates(600e12, 2.5e12, 350e9, 45e9, 30e-6, 40e-6)
+CPU = Rates(60e9, 5e9, 1.5e9, 125e6, 200e-6, 100e-6, 256)
+ACCELERATOR = Rates(600e12, 2.5e12, 350e9, 45e9, 30e-6, 40e-6, 64)
 
 
 class Span(NamedTuple):
@@ -110,9 +111,12 @@ class _Clock:
         flops, value = _flops(self.problem, backward), self.problem.value_size
         tiles = [tile for job in stage.jobs for tile in job.tiles]
         pairs = sum(tile.pairs for tile in tiles)
-        rows = sum(len(tile.samples) * len(tile.heads) * tile.band.rows for tile in tiles)
-        merging = rows * value * 4 * (3 if backward else 1) / self.rates.memory
-        seconds = pairs * flops / self.rates.flops + merging + len(stage.jobs) * self.rates.launch
+        seconds = len(stage.jobs) * self.rates.launch
+        for samples, heads, _, band in tiles:
+            rows = len(samples) * len(heads) * band.rows
+            width = min(band.pairs / band.rows + self.rates.edge, band.columns)
+            seconds += rows * width * flops / self.rates.flops
+            seconds += rows * value * 4 * (3 if backward else 1) / self.rates.memory  # merging
         self.pairs += 0 if backward else pairs
         if seconds:
             self.timeline.append(Span("compute", self.now, self.now + seconds))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test lint demo bench bench-routes sweep soak gpu-check
+.PHONY: test lint demo bench bench-scaling bench-routes sweep soak gpu-check
 
 test: lint
 	$(BIN)/pytest -q
@@ -18,6 +18,9 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+bench-scaling: $(READY)
+	$(BIN)/python -m benchmarks.scaling
 
 bench-routes: $(READY)
 	$(BIN)/python -m benchmarks.routes $(ARGS)

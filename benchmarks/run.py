@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -43,7 +44,16 @@ def ratio(times, name, base):
     return statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
 
 
-def estimate(work):
+def core_rate(measured):
+    """TFLOP/s of the local kernel in this run, by the video row's floor."""
+    if "video" not in measured:
+        return None
+    video = WORKLOADS["video"]
+    flops = 4 * video.length**2 * HEAD_SIZE * video.heads / 2
+    return flops / statistics.median(measured["video"]["floor"]) / 1e12
+
+
+def estimate(work, tflops):
     """What `seqweave plan` says of this row on the link, in seconds."""
     flags = (
         f"plan --json --cluster cpu --ranks 2 --ranks-per-host 1 --network-gbps {MEGABITS / 1000}"
@@ -53,6 +63,7 @@ def estimate(work):
     flags += " --causal" * work.causal + " --backward" * work.backward
     flags += f" --window {work.window}" * bool(work.window)
     flags += f" --documents {','.join(map(str, work.documents))}" * bool(work.documents)
+    flags += f" --tflops {tflops}" * bool(tflops)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         seqweave(flags.split())
     strategies = json.loads(printed.getvalue())["strategies"]
@@ -60,8 +71,8 @@ def estimate(work):
     return next(allowed)["estimated_seconds"]
 
 
-def summary(wire, row, times):
-    work = WORKLOADS[row]
+def summary(wire, row, measured):
+    work, times = WORKLOADS[row], measured[row]
     reach, lead = work.reach[WIRES.index(wire)], work.lead[WIRES.index(wire)]
     ours, misses = ratio(times, "seqweave", "floor"), []
     found = {"wire": wire, "row": row, "floor": statistics.median(times["floor"]), "ours": ours}
@@ -77,7 +88,9 @@ def summary(wire, row, times):
         if found["choice"] > 1.05:
             misses.append("within 5% of the best fixed strategy")
     if wire == "link":
-        found["estimate"] = estimate(work) / statistics.median(times["seqweave"])
+        found["estimate"] = estimate(work, core_rate(measured)) / statistics.median(
+            times["seqweave"]
+        )
         if abs(found["estimate"] - 1) > 0.2:
             misses.append("estimate within 20%")
     return found | {"misses": misses, "times": times}
@@ -95,7 +108,7 @@ def run(arguments):
         except network.Unavailable as reason:
             print(f"skipped the link, which needs root and iproute2: {reason}", file=sys.stderr)
             continue
-        results += [summary(wire, row, times) for row, times in measured.items()]
+        results += [summary(wire, row, measured) for row in measured]
     ratios = "ours", "theirs", "lead", "choice", "estimate"
     print_table(
         f"Medians of {arguments.rounds} rounds' ratios",
@@ -136,8 +149,9 @@ if __name__ == "__main__":
     parser = launch.Parser(prog="make bench", description=__doc__)
     parser.add_argument("--row", action="append", choices=WORKLOADS, help="default: all")
     parser.add_argument("--wire", action="append", choices=WIRES, help="default: both")
-    parser.add_argument("--rounds", type=launch.positive, default=9)
+    parser.add_argument("--rounds", type=launch.positive, default=5)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every round's times")
     parser.add_argument("--chart", type=Path, metavar="FILE")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the ranks and the link then too
     sys.exit(launch.plainly(run, parser.parse_args()))

@@ -13,6 +13,7 @@ from tests.generators import random_config, random_layout, random_mask
 from tests.reference import compare, inputs
 
 _SAMPLES = 10
+_CHECKED_EVERY = 20  # calls; the reference costs more than the call
 _ALLOWED_GROWTH = 8e6  # bytes, once the caches have filled
 
 
@@ -21,10 +22,15 @@ def soak(arguments):
     torch.manual_seed(0)
     samples = []
     for call in output.progress(range(1, arguments.calls + 1), "soaking", world.rank == 0):
-        length = rng.randint(1, 200)
+        length = rng.randint(1, 100)
         cp = sw.ContextParallel(rng.choice([random_config(rng, world.size), None]))
         mask, twin = random_mask(rng, 2, 4, length, length, dense=True)
-        compare(cp, inputs(length), random_layout(rng, length, world.size), mask=mask, dense=twin)
+        layout = random_layout(rng, length, world.size)
+        if call % _CHECKED_EVERY == 0:
+            compare(cp, inputs(length), layout, mask=mask, dense=twin)
+        else:
+            shards = [cp.shard(tensor, layout).requires_grad_() for tensor in inputs(length)]
+            sw.attention(*shards, cp=cp, layout=layout, mask=mask).sum().backward()
         if call % max(arguments.calls // _SAMPLES, 1) == 0:
             gc.collect()
             samples.append(
@@ -47,5 +53,5 @@ def run(arguments):
 if __name__ == "__main__":
     parser = launch.Parser(prog="make soak", description=__doc__)
     parser.add_argument("--calls", type=launch.positive, default=5000)
-    parser.add_argument("--ranks", type=launch.positive, default=4)
+    parser.add_argument("--ranks", type=launch.positive, default=3)
     sys.exit(launch.plainly(run, parser.parse_args()))

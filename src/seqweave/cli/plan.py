@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import math
 from pathlib import Path
@@ -99,7 +100,9 @@ def run(arguments: argparse.Namespace) -> int:
             max(each.pairs for each in costs) / mean_pairs,
         )
 
+    gc.freeze()  # or the collector walks all of torch's objects again and again as plans are built
     estimates = sorted(map(estimate, cost.strategies(ranks, work.heads)), key=lambda e: e.seconds)
+    gc.unfreeze()
     title = f"{ranks} ranks of {arguments.cluster}: {work.title}"
     if arguments.plot:
         try:

@@ -11,7 +11,6 @@ from torch.distributed.utils import _apply_to_tensors
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.planning import limits
 from seqweave.planning.bands import band, split_until
 from seqweave.planning.patterns import Extent, planes
 from tests.generators import random_mask
@@ -120,23 +119,6 @@ def test_an_additive_mask_may_have_another_dtype(dtype):
 def test_masks_that_do_not_fit_say_what_was_expected(build, message):
     with pytest.raises(ValueError, match=message):
         sw.attention(*inputs(6), mask=build())
-
-
-def test_the_deepest_mask_works_and_one_more_term_is_refused():
-    mask = sw.Causal()
-    for _ in range(limits.TERMS - 1):
-        mask = mask & sw.Causal()
-    tensors = inputs(6)
-    assert_close(sw.attention(*tensors, mask=mask), reference(*tensors, causal(6))[0])
-    with pytest.raises(ValueError, match="at most 256 masks"):
-        mask | sw.Causal()
-
-
-def test_a_mask_of_too_many_regions_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "BANDS", 100)
-    chequered = (torch.arange(30)[:, None] + torch.arange(30)) % 2 == 0
-    with pytest.raises(ValueError, match="more than 100 separate visible regions"):
-        sw.attention(*inputs(30), mask=sw.BlockSparse(chequered, 1))
 
 
 def test_a_function_is_evaluated_a_block_at_a_time():

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from seqweave.planning import limits
@@ -117,24 +117,15 @@ def check_number(bands: int) -> None:
 
 def intersection(first: Sequence[Band], second: Sequence[Band]) -> list[Band]:
     few, many = sorted((first, second), key=len)
-    sharing_rows = _row_index(few)
-    return collect(one.clip(*other) for one in many for other in sharing_rows(one))
+    near = _index(few)
+    return collect(one.clip(*other) for one in many for other in near(one))
 
 
 def union(first: Sequence[Band], second: Sequence[Band]) -> list[Band]:
     """Disjoint bands that cover two lists of disjoint bands."""
     few, many = sorted((first, second), key=len)
-    sharing_rows = _row_index(few)
-
-    def parts() -> Iterator[Band]:
-        yield from few
-        for one in many:
-            remains = [one]
-            for other in sharing_rows(one):
-                remains = [part for remain in remains for part in _subtract(remain, other)]
-            yield from remains
-
-    return collect(parts())
+    near = _index(few)
+    return collect(chain(few, (part for one in many for part in _without(one, near(one)))))
 
 
 def fuse(bands: Iterable[Band]) -> list[Band]:
@@ -192,12 +183,21 @@ def _split_at_corner(part: Band) -> tuple[Band | None, Band | None]:
     return part.clip(bottom=top + 1), part.clip(top=top + 1)  # a lone diagonal
 
 
-def _subtract(whole: Band, other: Band) -> list[Band]:
-    common = whole.clip(*other)
-    if common is None:
-        return [whole]
-    top, bottom, left, right, low, high = common
-    around = (
+def _without(whole: Band, others: Sequence[Band]) -> Iterator[Band]:
+    """Takes the middle one of the others out first, so that each part has about half to face."""
+    pending = [(whole, others)]
+    while pending:
+        part, near = pending.pop()
+        if overlaps := collect(part.clip(*other) for other in near):
+            middle = overlaps.pop(len(overlaps) // 2)
+            pending += [(rest, overlaps) for rest in reversed(_around(part, middle))]
+        else:
+            yield part
+
+
+def _around(whole: Band, inner: Band) -> list[Band]:
+    top, bottom, left, right, low, high = inner
+    parts = (
         whole.clip(bottom=top),
         whole.clip(top, bottom, right=left),
         whole.clip(top, bottom, left, right, high=low - 1),
@@ -205,12 +205,25 @@ def _subtract(whole: Band, other: Band) -> list[Band]:
         whole.clip(top, bottom, left=right),
         whole.clip(top=bottom),
     )
-    return fuse(collect(around))
+    return fuse(collect(parts))
 
 
-def _row_index(bands: Sequence[Band]) -> Callable[[Band], Sequence[Band]]:
-    """A lookup of the bands that may share rows with a given one."""
-    ordered = sorted(bands)
-    tops = [each.top for each in ordered]
-    reach = list(accumulate((each.bottom for each in ordered), max))
-    return lambda one: ordered[bisect_right(reach, one.top) : bisect_left(tops, one.bottom)]
+def _index(bands: Sequence[Band]) -> Callable[[Band], Sequence[Band]]:
+    """A lookup of the bands that may meet a given one: by rows or by columns, whichever is less."""
+
+    def along(axis: int) -> Callable[[Band], tuple[list[Band], range]]:
+        ordered = sorted(bands, key=lambda each: each[axis:])
+        starts = [each[axis] for each in ordered]
+        reach = list(accumulate((each[axis + 1] for each in ordered), max))
+        return lambda one: (
+            ordered,
+            range(bisect_right(reach, one[axis]), bisect_left(starts, one[axis + 1])),
+        )
+
+    by_rows, by_columns = along(0), along(2)
+
+    def near(one: Band) -> Sequence[Band]:
+        ordered, found = min(by_rows(one), by_columns(one), key=lambda pair: len(pair[1]))
+        return ordered[found.start : found.stop]
+
+    return near

@@ -145,6 +145,7 @@ def _structured(word: str, values: tuple[Frozen, ...]) -> Pattern:
     if word == "blocks":
         return patterns.BlockSparse(values[0], *values[1].integers())
     rows = list(_rows(values[0]))
+    bands.check_number(sum(map(len, rows)) // (1 if word == "documents" else 2))
     if word == "documents":
         if (shortest := min((length for row in rows for length in row), default=0)) < 0:
             raise ValueError(f"Documents lengths must not be negative, got {shortest}")

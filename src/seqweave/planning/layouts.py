@@ -104,8 +104,12 @@ class Layout:
         ranks = [layout.ranks for layout in layouts]
         if min(ranks) != max(ranks):
             raise ValueError(f"Layout.concat needs layouts of equally many ranks, got {ranks}")
+        parts = sum(layout.form.count(",") + 1 for layout in layouts)
+        limits.check_count("the number of joined layouts", parts, 1, limits.PARTS)
+        length = sum(layout.length for layout in layouts)
+        _check(length, ranks[0])
         return cls(
-            sum(layout.length for layout in layouts),
+            length,
             tuple(sum(layout.sizes[rank] for layout in layouts) for rank in range(ranks[0])),
             ",".join([layout.form for layout in layouts]),
             tuple(tensor for layout in layouts for tensor in layout.data),

@@ -3,6 +3,7 @@
 TOKENS = 2**40
 RANKS = 2**16
 RUNS = 2**20  # separate stretches of tokens in one layout
+PARTS = 2**16  # layouts joined by Layout.concat
 TERMS = 256  # masks joined by & and |
 BANDS = 2**21  # separate visible regions of one mask
 

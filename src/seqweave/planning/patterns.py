@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, product
 from typing import NamedTuple
 
 import torch
@@ -178,17 +178,22 @@ class BlockSparse(Pattern):
                 f"{extent.queries} queries and {extent.keys} keys in blocks of {self.rows}"
             )
 
-    def bands(self, extent: Extent, sample: int, head: int) -> list[Band]:
+    def __post_init__(self) -> None:
+        # Counting is far quicker than building the bands until there are too many.
+        every_plane = product(*map(range, self.varies))
+        lines = (line for plane in every_plane for line, _ in groupby(self.lines(*plane)))
+        bands.check_number(sum((b"\x00" + line).count(b"\x00\x01") for line in lines))
+
+    def lines(self, sample: int, head: int) -> Iterator[bytes]:
         samples, heads, height, width = self.flags.shape
         first = (sample % samples * heads + head % heads) * height
-        lines = (
-            self.flags.content[line * width : (line + 1) * width]
-            for line in range(first, first + height)
-        )
+        for line in range(first, first + height):
+            yield self.flags.content[line * width : (line + 1) * width]
 
+    def bands(self, extent: Extent, sample: int, head: int) -> list[Band]:
         def rectangles() -> Iterator[Band | None]:
             top = 0
-            for line, equal_lines in groupby(lines):
+            for line, equal_lines in groupby(self.lines(sample, head)):
                 bottom = min(top + self.rows * len(list(equal_lines)), extent.queries)
                 for run in re.finditer(b"\x01+", line):
                     right = min(run.end() * self.columns, extent.keys)

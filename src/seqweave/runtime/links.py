@@ -34,6 +34,7 @@ class Link:
         self.calls = 0
         self.failure: str | None = None
         self.gloo: Any = None
+        self.hosts = tuple(range(size))  # for each rank, the first rank on its host
         with self.waiting("connecting", None):
             self.gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         names = self.share_text("connecting", socket.gethostname())
@@ -72,8 +73,13 @@ class Link:
     def post(
         self, operation: str, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int
     ) -> list[Work]:
+        # gloo announces a receive on the socket that carries the sends. Between hosts it must not
+        # queue behind one. Within a host it goes last, or gloo's thread spins on the sender's lock.
+        near = {p: each for p, each in sends.items() if self.hosts[p] == self.hosts[self.rank]}
+        far = {peer: each for peer, each in sends.items() if peer not in near}
+        send, receive = self.gloo.send, self.gloo.recv
         works: list[Work] = []
-        for start, buffers in ((self.gloo.recv, receives), (self.gloo.send, sends)):
+        for start, buffers in ((send, near), (receive, receives), (send, far)):
             for peer, buffer in buffers.items():
                 with self.waiting(operation, peer):
                     works.append((start([buffer], peer, tag), peer))

@@ -55,12 +55,13 @@ class Workload:
         ]
 
 
+_BFLOAT16_LEAD = Workload.lead if torch.cpu._is_avx512_bf16_supported() else (4, 4)
 _TRAINING = {"kv_heads": 2, "backward": True, "causal": True}
 WORKLOADS = {
     "video": Workload(6144, (1.05, 1.08), lead=(1 / 1.02, 1.05)),
     "ulysses": Workload(6144, (1.05, 1.15), ulysses=True),
     "causal": Workload(6144, (1.05, 1.08), **_TRAINING),
-    "bfloat16": Workload(3072, (1.15, 1.20), lead=(4, 4), dtype=torch.bfloat16, backward=True),
+    "bfloat16": Workload(3072, (1.15, 1.20), _BFLOAT16_LEAD, dtype=torch.bfloat16, backward=True),
     "documents": Workload(16384, (1.08, 1.15), (1 / 1.02, 1.8), documents=DOCUMENTS, **_TRAINING),
     "window": Workload(16384, (1.05, 1.10), (1.05, 2.8), window=512, **_TRAINING),
     "short": Workload(256, (None,), repeats=100),

@@ -105,6 +105,18 @@ def test_logits_far_apart_merge_without_overflow(ranks, order):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize("backend", ["auto", "math"])
+def test_rows_that_see_nothing_at_first_or_at_all(ranks, backend):
+    owner = torch.arange(12) // 4
+    visible = owner[:, None] != owner  # a rank starts with its own keys
+    visible[::3] = False
+    for cp, mask in itertools.product(contexts(ranks), (visible, sw.BlockSparse(visible, 1))):
+        layout = sw.Layout.contiguous(12, ranks)
+        out = compare(cp, inputs(12), layout, mask=mask, dense=visible, scale=0.9, backend=backend)
+        assert not cp.unshard(out, layout)[:, ::3].any()
+
+
+@pytest.mark.ranks(3)
 def test_equal_runs_are_bit_identical(ranks):
     tensors, mask = inputs(300, dtype=torch.float32), sw.Documents([7] * 20 + [160])
     layout = sw.Layout.balanced(300, ranks, mask)

@@ -189,7 +189,7 @@ def test_enabling_is_undone_and_never_doubled():
 
     duplicate = copy.deepcopy(model)
     assert_twins(duplicate, alone, tokens(7))
-    sw.disable_parallelism(duplicate)
+    sw.disable_parallelism(nn.Sequential(duplicate))
     assert_untouched(duplicate)
     seen = lengths_seen(model.norm)
     assert_twins(model, alone, tokens(6))

@@ -75,6 +75,20 @@ def test_blocks_that_call_sdpa_match_under_every_strategy():
         assert any(each.operation == "forward" for each in record.transfers)
 
 
+@pytest.mark.parametrize("rows, is_causal", [(0, False), (1, False), (11, False), (0, True)])
+def test_attention_to_whole_keys_is_local_unless_the_rows_differ(rows, is_causal):
+    def cross(query, *_):
+        heads_first = query.transpose(1, 2)
+        out = scaled_dot_product_attention(heads_first, text, text, mask, is_causal=is_causal)
+        return out.transpose(1, 2)
+
+    cp, text = sw.ContextParallel(), torch.randn(2, HEADS, 5, WIDTH // HEADS)
+    mask = torch.randn(2, 1, rows, 5) if rows else None
+    with cp.record() as record:
+        assert check(Net(lambda: Block(cross)), tokens(), cp=cp, share=None) == []
+    assert bool(record.kernel_calls) == (rows > 1 or is_causal)
+
+
 def test_blocks_that_call_seqweave_match():
     assert check(Net(lambda: Block(sw.Attention(causal=True))), tokens()) == []
     cp = sw.ContextParallel()

@@ -22,6 +22,7 @@ from seqweave.integrations.automatic.tensor import (
     on_plain_shards,
     whole_shape,
 )
+from seqweave.integrations.calls import Placed
 from seqweave.integrations.sdpa import sharded_sdpa
 
 
@@ -60,7 +61,12 @@ def sdpa(
     if not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
     mask = None if attn_mask is None else align(attn_mask, None, function)
-    out = attend(sharding.route.cp, *sides, mask, dropout_p, is_causal, **options)
+    placed: Placed = sharding.route.cp, *sides[:2]
+    rows_alike = mask is None or mask.dim() < 2 or mask.size(-2) == 1
+    whole_keys = not isinstance(key, Sharded) and not isinstance(value, Sharded)
+    if whole_keys and rows_alike and not dropout_p and not is_causal:
+        placed = None, None, None  # no row depends on its position, so the ranks need not meet
+    out = attend(*placed, *sides[2:], mask, dropout_p, is_causal, **options)
     return mark(out, sharding.at(out.dim() - 2)) if lead is query else out
 
 

@@ -47,7 +47,8 @@ def test_a_ring_makes_its_rounds_and_holds_two_blocks(ranks, method):
 
     def held(**keywords):
         # gloo's worker thread may let go of a finished collective late, so take the best run.
-        runs = [recorded(cp, tensors, layout, **keywords).transfers for _ in range(10)]
+        tries = 10 if method == "alltoall" else 1
+        runs = [recorded(cp, tensors, layout, **keywords).transfers for _ in range(tries)]
         return min(max(transfer.held for transfer in run) for run in runs)
 
     assert held() == min(ranks - 1, 2) * block

@@ -45,10 +45,16 @@ class Picked:
     real: Tensor | None = None  # the flattened picks that are not padding, if some are
 
     def take(self, buffer: Tensor) -> Tensor:
-        if buffer.size(0) > 1 and buffer.stride(0) != buffer.size(1) * buffer.stride(1):
-            return buffer[self.samples, self.tokens, self.heads.start : self.heads.stop]
-        rows, index = self._flattened(buffer)  # several times faster
-        return rows.index_select(0, index).unflatten(0, self.tokens.shape)
+        # Selecting rows of a flat view is several times faster than indexing, so look for one.
+        batch, tokens, heads, _ = buffer.shape
+        if batch == 1 or buffer.stride(0) == tokens * buffer.stride(1):
+            rows, index = self._flattened(buffer)
+            return rows.index_select(0, index).unflatten(0, self.tokens.shape)
+        if (by_head := buffer.transpose(1, 2)).is_contiguous():
+            head = torch.arange(self.heads.start, self.heads.stop, device=buffer.device)
+            index = (self.samples[..., None] * heads + head) * tokens + self.tokens[..., None]
+            return by_head.flatten(0, 2).index_select(0, index.flatten()).unflatten(0, index.shape)
+        return buffer[self.samples, self.tokens, self.heads.start : self.heads.stop]
 
     def put(self, buffer: Tensor, values: Tensor) -> None:
         """The buffer must be contiguous."""

@@ -89,6 +89,21 @@ def test_the_next_transfer_starts_before_this_stage_computes(ranks):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize("method", ["p2p", "alltoall"])
+def test_the_cpu_kernel_gets_borrowed_keys_with_each_head_in_one_run(ranks, method):
+    cp, dense, forward = ring(ranks, method), [], CpuFlash.forward
+
+    def watched(backend, query, key, value, options):
+        dense.append([each.transpose(1, 2).is_contiguous() for each in (key, value)])
+        return forward(backend, query, key, value, options)
+
+    sw.attention(*inputs(4), cp=cp)  # a backend's first use may run it more often
+    with mock.patch.object(CpuFlash, "forward", watched):
+        sw.attention(*inputs(4), cp=cp)
+    assert dense[1:] == [[True, True]] * (ranks - 1)
+
+
+@pytest.mark.ranks(3)
 def test_backward_saves_only_this_ranks_share(ranks):
     for cp in contexts(ranks):
         shards, saved = [tensor.requires_grad_() for tensor in inputs(4)], []

@@ -74,7 +74,9 @@ class _Pass:
             tensors = self.inputs[self.shards[block.side]]
             dtypes = [tensor.dtype for tensor in tensors]
             cargoes.append(Cargo(self.input_names[block.side], tensors, dtypes, lent, borrowed))
-        deliveries = ship(self.transport, self.operation, cargoes, round.method)
+        # Packing copies anyway, and the CPU's kernel is faster when a head's rows are adjacent.
+        heads_first = self.kernel.device.type == "cpu"
+        deliveries = ship(self.transport, self.operation, cargoes, round.method, heads_first)
 
         def finish() -> None:
             for route, delivery in zip(round.routes, deliveries(), strict=True):

@@ -30,7 +30,11 @@ Delivery = list[tuple[Piece, list[Tensor]]]
 
 
 def ship(
-    transport: Transport, operation: str, cargoes: Sequence[Cargo], method: str = "p2p"
+    transport: Transport,
+    operation: str,
+    cargoes: Sequence[Cargo],
+    method: str = "p2p",
+    heads_first: bool = False,
 ) -> Callable[[], list[Delivery]]:
     """Start one round. The result waits for it, and gives each cargo's incoming pieces."""
     sends: dict[int, list[Tensor]] = defaultdict(list)
@@ -48,8 +52,8 @@ def ship(
             for tensor, dtype in typed:
                 batch, _, _, size = tensor.shape
                 receives[peer].append(Spec((batch, sum(map(len, rows)), len(heads), size), dtype))
-    device = cargoes[0].tensors[0].device
-    arrival = transport.exchange(operation, "; ".join(names), sends, receives, device, method)
+    contents, device = "; ".join(names), cargoes[0].tensors[0].device
+    arrival = transport.exchange(operation, contents, sends, receives, device, method, heads_first)
     expected = [(cargo.incoming, len(cargo.tensors)) for cargo in cargoes]
 
     def deliveries() -> list[Delivery]:

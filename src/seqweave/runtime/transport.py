@@ -36,12 +36,14 @@ _Slot = tuple[torch.dtype, tuple[Sequence[int], Sequence[int], int]]  # shape, s
 class _Buffer:
     """Messages end to end in one allocation, and each one's tensors end to end in it."""
 
-    def __init__(self, specs: Mapping[int, Sequence[Spec]], device: torch.device) -> None:
+    def __init__(
+        self, specs: Mapping[int, Sequence[Spec]], device: torch.device, heads_first: bool
+    ) -> None:
         self.sizes: dict[int, int] = {}
         self._slots: dict[int, tuple[_Slot, ...]] = {}
         end = 0
         for peer, each in specs.items():
-            self.sizes[peer], self._slots[peer] = _laid_out(tuple(each), end)
+            self.sizes[peer], self._slots[peer] = _laid_out(tuple(each), end, heads_first)
             end += self.sizes[peer]
         self.bytes = torch.empty(end, dtype=torch.uint8, device=device)
 
@@ -57,11 +59,16 @@ class _Buffer:
 
 
 @lru_cache(maxsize=256)
-def _laid_out(specs: tuple[Spec, ...], start: int) -> tuple[int, tuple[_Slot, ...]]:
+def _laid_out(
+    specs: tuple[Spec, ...], start: int, heads_first: bool
+) -> tuple[int, tuple[_Slot, ...]]:
     """The bytes of a message that begins at `start`, and where its tensors lie."""
     slots, end = [], start
     for spec in specs:
         strides = [math.prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape))]
+        if heads_first:
+            _, tokens, _, size = spec.shape
+            strides[1:3] = size, tokens * size
         slots.append((spec.dtype, (spec.shape, strides, end // spec.dtype.itemsize)))
         end += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
     return end - start, tuple(slots)
@@ -105,11 +112,13 @@ class Transport:
         receives: Mapping[int, Sequence[Spec]],
         device: torch.device,
         method: str = "p2p",
+        heads_first: bool = False,
     ) -> Arrival:
         """Start a round. Call the result, always, to wait for it and get each peer's tensors.
 
         All ranks start their rounds in one order, and all take part unless the method is "p2p".
         "allgather" needs every rank to send one message, of one size, to all the others.
+        With `heads_first`, [batch, tokens, heads, size] tensors arrive with each head in one run.
         """
         sends, receives = dict(sends), dict(receives)
         kept = {self.rank: list(sends.pop(self.rank))} if self.rank in sends else {}
@@ -135,7 +144,7 @@ class Transport:
                 arriving[peer] = receives[peer]
             elif method == "allgather":  # this rank's own message comes back too
                 arriving[peer] = next(iter(receives.values()))
-        outbox, inbox = _Buffer(leaving, wire), _Buffer(arriving, wire)
+        outbox, inbox = _Buffer(leaving, wire, heads_first), _Buffer(arriving, wire, heads_first)
         for peer in leaving:
             for slot, tensor in zip(outbox.tensors(peer), sends[peer], strict=True):
                 slot.copy_(tensor)

@@ -1,5 +1,6 @@
 """The benchmark's table as a chart."""
 
+import numpy as np
 from matplotlib.figure import Figure
 
 _TITLES = {"loopback": "Loopback", "link": "400 Mbit/s link"}
@@ -12,9 +13,11 @@ def draw(path, results):
     for wire, axes in zip(wires, figure.subplots(1, len(wires), squeeze=False)[0], strict=True):
         rows = [result for result in results if result["wire"] == wire]
         for key, label, colour, offset in _BARS:
-            bars = [(place + offset, row[key]) for place, row in enumerate(rows) if key in row]
+            bars = {place + offset: row[key] for place, row in enumerate(rows) if key in row}
             if bars:
-                drawn = axes.barh(*zip(*bars, strict=True), 0.38, color=colour, label=label)
+                medians, lows, highs = np.array(list(bars.values()), dtype=float).T
+                errors = medians - lows, highs - medians
+                drawn = axes.barh(list(bars), medians, 0.38, xerr=errors, color=colour, label=label)
                 axes.bar_label(drawn, fmt="%.2f", padding=3, fontsize="small")
         axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
         axes.set_yticks(range(len(rows)), [row["row"] for row in rows])

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 import seqweave as sw
 from benchmarks import contenders
-from benchmarks.workloads import HEAD_SIZE, WORKLOADS, local_backward, local_forward
+from benchmarks.workloads import FORWARD, GAUGE, HEAD_SIZE, WORKLOADS, local_backward, local_forward
 
 FIXED = {
     "ring": sw.ContextParallelConfig(ring_degree=2),
@@ -57,10 +58,12 @@ def measure(work, rounds, with_peers):
     if with_peers:
         entries |= contenders.peers(work, tensors)
     check(work, tensors, entries)
-    times = {name: [] for name in entries}
+    runs = {"gauge": (partial(FORWARD, *torch.randn(3, *GAUGE)), 1)}
+    runs |= {name: (run, work.repeats) for name, (_, run) in entries.items()}
+    times = {name: [] for name in runs}
     for turn in range(rounds):
-        for name in list(entries)[:: -1 if turn % 2 else 1]:
-            times[name].append(seconds(entries[name][1], work.repeats))
+        for name in list(runs)[:: -1 if turn % 2 else 1]:
+            times[name].append(seconds(*runs[name]))
     return times
 
 

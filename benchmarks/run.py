@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks import network
-from benchmarks.workloads import HEAD_SIZE, WORKLOADS
+from benchmarks.ratios import Ratio
+from benchmarks.workloads import GAUGE, HEAD_SIZE, WORKLOADS
 from seqweave.cli import launch
 from seqweave.cli.main import main as seqweave
 from seqweave.cli.output import print_table
@@ -41,16 +42,13 @@ def measure(wire, rows, arguments):
 
 
 def ratio(times, name, base):
-    return statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
+    return Ratio.of([a / b for a, b in zip(times[name], times[base], strict=True)])
 
 
-def core_rate(measured):
-    """TFLOP/s of the local kernel in this run, by the video row's floor."""
-    if "video" not in measured:
-        return None
-    video = WORKLOADS["video"]
-    flops = 4 * video.length**2 * HEAD_SIZE * video.heads / 2
-    return flops / statistics.median(measured["video"]["floor"]) / 1e12
+def core_rate(times):
+    """TFLOP/s of the local kernel during these rounds. The core's speed drifts between rows."""
+    batch, heads, length, size = GAUGE
+    return 4 * batch * heads * length**2 * size / statistics.median(times["gauge"]) / 1e12
 
 
 def estimate(work, tflops):
@@ -63,7 +61,7 @@ def estimate(work, tflops):
     flags += " --causal" * work.causal + " --backward" * work.backward
     flags += f" --window {work.window}" * bool(work.window)
     flags += f" --documents {','.join(map(str, work.documents))}" * bool(work.documents)
-    flags += f" --tflops {tflops}" * bool(tflops)
+    flags += f" --tflops {tflops}"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         seqweave(flags.split())
     strategies = json.loads(printed.getvalue())["strategies"]
@@ -71,27 +69,26 @@ def estimate(work, tflops):
     return next(allowed)["estimated_seconds"]
 
 
-def summary(wire, row, measured):
-    work, times = WORKLOADS[row], measured[row]
+def summary(wire, row, times):
+    work = WORKLOADS[row]
     reach, lead = work.reach[WIRES.index(wire)], work.lead[WIRES.index(wire)]
     ours, misses = ratio(times, "seqweave", "floor"), []
     found = {"wire": wire, "row": row, "floor": statistics.median(times["floor"]), "ours": ours}
-    if reach and ours > reach:
+    if reach and ours.median > reach:
         misses.append(f"floor x {reach}")
-    if peers := [name for name in times if name != "floor" and not name.startswith("seqweave")]:
+    if peers := [name for name in times if not name.startswith(("gauge", "floor", "seqweave"))]:
         found["peer"] = peer = min(peers, key=lambda name: ratio(times, name, "floor"))
         found["theirs"], found["lead"] = ratio(times, peer, "floor"), ratio(times, peer, "seqweave")
-        if found["lead"] < lead:
+        if found["lead"].median < lead:
             misses.append(f"lead of {lead:.2f}")
     if fixed := [name for name in times if name.startswith("seqweave ")]:
         found["choice"] = max(ratio(times, "seqweave", name) for name in fixed)
-        if found["choice"] > 1.05:
+        if found["choice"].median > 1.05:
             misses.append("within 5% of the best fixed strategy")
     if wire == "link":
-        found["estimate"] = estimate(work, core_rate(measured)) / statistics.median(
-            times["seqweave"]
-        )
-        if abs(found["estimate"] - 1) > 0.2:
+        estimated = estimate(work, core_rate(times))
+        found["estimate"] = Ratio.of([estimated / each for each in times["seqweave"]])
+        if abs(found["estimate"].median - 1) > 0.2:
             misses.append("estimate within 20%")
     return found | {"misses": misses, "times": times}
 
@@ -108,10 +105,10 @@ def run(arguments):
         except network.Unavailable as reason:
             print(f"skipped the link, which needs root and iproute2: {reason}", file=sys.stderr)
             continue
-        results += [summary(wire, row, measured) for row in measured]
+        results += [summary(wire, row, times) for row, times in measured.items()]
     ratios = "ours", "theirs", "lead", "choice", "estimate"
     print_table(
-        f"Medians of {arguments.rounds} rounds' ratios",
+        f"Medians of {arguments.rounds} rounds' ratios, with their 95% confidence intervals",
         (
             "wire",
             "row",
@@ -130,7 +127,7 @@ def run(arguments):
                 each["row"],
                 f"{each['floor'] * 1000:.1f} ms",
                 each.get("peer", "-"),
-                *(f"{each[key]:.2f}" if key in each else "-" for key in ratios),
+                *(str(each.get(key, "-")) for key in ratios),
                 "; ".join(each["misses"]),
             )
             for each in results
@@ -149,7 +146,7 @@ if __name__ == "__main__":
     parser = launch.Parser(prog="make bench", description=__doc__)
     parser.add_argument("--row", action="append", choices=WORKLOADS, help="default: all")
     parser.add_argument("--wire", action="append", choices=WIRES, help="default: both")
-    parser.add_argument("--rounds", type=launch.positive, default=5)
+    parser.add_argument("--rounds", type=launch.positive, default=6)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every round's times")
     parser.add_argument("--chart", type=Path, metavar="FILE")

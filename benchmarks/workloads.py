@@ -11,6 +11,7 @@ HEAD_SIZE = 64
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 DOCUMENTS = (1500, 64, 5000, 300, 2048, 700, 128, 3000, 900, 1200, 520, 1024)
+GAUGE = (1, 2, 3072, HEAD_SIZE)  # a kernel call's shape; timed with each row, it rates the core
 _STRIP = 256
 
 

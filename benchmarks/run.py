@@ -45,10 +45,10 @@ def ratio(times, name, base):
     return Ratio.of([a / b for a, b in zip(times[name], times[base], strict=True)])
 
 
-def core_rate(times):
-    """TFLOP/s of the local kernel during these rounds. The core's speed drifts between rows."""
+def core_rate(gauge_seconds):
+    """TFLOP/s of the local kernel, which drifts from round to round."""
     batch, heads, length, size = GAUGE
-    return 4 * batch * heads * length**2 * size / statistics.median(times["gauge"]) / 1e12
+    return 4 * batch * heads * length**2 * size / gauge_seconds / 1e12
 
 
 def estimate(work, tflops):
@@ -86,8 +86,8 @@ def summary(wire, row, times):
         if found["choice"].median > 1.05:
             misses.append("within 5% of the best fixed strategy")
     if wire == "link":
-        estimated = estimate(work, core_rate(times))
-        found["estimate"] = Ratio.of([estimated / each for each in times["seqweave"]])
+        estimates = [estimate(work, core_rate(seconds)) for seconds in times["gauge"]]
+        found["estimate"] = ratio(times | {"estimate": estimates}, "estimate", "seqweave")
         if abs(found["estimate"].median - 1) > 0.2:
             misses.append("estimate within 20%")
     return found | {"misses": misses, "times": times}

@@ -16,6 +16,7 @@ from seqweave.planning.layouts import Layout
 from seqweave.planning.masks import Causal, Mask, as_mask, evaluate_traced
 from seqweave.runtime.attention_op import attention_op
 from seqweave.runtime.context import ContextParallel
+from seqweave.runtime.tangents import tangent_misuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +125,7 @@ def attention(
         misuse = "a float mask gets no gradient, but this one requires it; pass mask.detach()"
 
     tensors = [*_autocast([query, key, value, *joints]), sinks]
+    misuse = misuse or tangent_misuse(tensors + mask_data)
     out, lse, _ = attention_op(
         *tensors,
         # Drawn from torch's generator, so that a checkpoint's replay draws it again.

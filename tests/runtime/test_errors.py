@@ -2,6 +2,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.func import jvp
 from torch.testing import assert_close
 
 import seqweave as sw
@@ -164,3 +166,60 @@ def test_a_second_derivative_is_refused():
     (grad,) = torch.autograd.grad(out.sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         grad.sum().backward()
+
+
+def pushed_forward(function, x):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(x, x))
+
+
+def pushed_through_backward(function, x):
+    out = function(x := x.clone().requires_grad_())
+    pushed_forward(lambda upstream: torch.autograd.grad(out, x, upstream), out.detach())
+
+
+def pushed_by_an_outer_transform(function, x):
+    one = torch.ones(())
+    jvp(lambda x: jvp(lambda factor: function(2 * x) * factor, (one,), (one,)), (x,), (x,))
+
+
+def transformed(function, x):
+    return jvp(function, (x,), (x,))
+
+
+def compiled(function, x):
+    torch.compiler.reset()
+    torch.compile(transformed, backend="aot_eager")(function, x)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(
+    "push",
+    [pushed_forward, pushed_through_backward, pushed_by_an_outer_transform, transformed, compiled],
+)
+def test_a_forward_mode_derivative_is_refused(ranks, push):
+    cp, (query, key, value) = sw.ContextParallel(), inputs(4)
+    layout, joint = sw.Layout.contiguous(4 * ranks, ranks), inputs(1)
+    for function, x in (
+        (lambda x: call(cp, (x, key, value)), query),
+        (lambda x: call(cp, (query, key, x)), value),
+        (lambda x: call(cp, (query, key, value), sinks=x), torch.zeros(4)),
+        (lambda x: call(cp, (query, key, value), joint=sw.Joint(x, *joint[1:])), joint[0]),
+        (lambda x: cp.unshard(x, layout), query),
+        (cp.unshard, query),
+    ):
+        with pytest.raises(ValueError, match="no forward-mode derivative"):
+            push(function, x)
+    still_works(cp)
+
+
+@pytest.mark.ranks(2)
+def test_one_ranks_tangent_raises_on_all_and_a_call_without_one_runs(ranks):
+    cp, mask = sw.ContextParallel(), torch.zeros(8, 8, dtype=torch.float64)
+    with forward_ad.dual_level():
+        with pytest.raises(sw.RankMismatchError, match="on rank 1: there is no forward-mode"):
+            call(cp, mask=forward_ad.make_dual(mask, mask + 1) if cp.rank else mask)
+        still_works(cp)
+    tensors, one = inputs(4), torch.ones(())
+    _, tangent = jvp(lambda factor: factor * call(cp, tensors), (one,), (one,))
+    assert_close(tangent, call(cp, tensors))

@@ -9,6 +9,7 @@ from seqweave.backends.protocol import at_least_float32
 from seqweave.runtime import call
 from seqweave.runtime.arguments import Arguments
 from seqweave.runtime.effects import mark_communicating
+from seqweave.runtime.tangents import tangent_misuse
 
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, "
@@ -78,12 +79,12 @@ def _mask_versions(arguments: Arguments) -> list[int]:
 def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
     arguments = Arguments(*tensors, *ctx.settings)
+    misuse = tangent_misuse([grad_out])
     if _mask_versions(arguments) != ctx.mask_versions:
         misuse = "a tensor mask was changed in place between forward and backward; pass a copy"
-        arguments = arguments._replace(misuse=misuse)
     if grad_out is None:  # the peers still need this rank's part
         grad_out = torch.zeros_like(out)
-    grads = iter(_backward_op(grad_out, out, lse, ctx.number, *arguments))
+    grads = iter(_backward_op(grad_out, out, lse, ctx.number, *arguments._replace(misuse=misuse)))
     return (
         *(None if tensor is None else next(grads) for tensor in tensors),
         *([None] * len(each) if isinstance(each, list) else None for each in ctx.settings),

@@ -17,6 +17,7 @@ from seqweave.runtime import groups
 from seqweave.runtime.record import Record
 from seqweave.runtime.sameness import same_op
 from seqweave.runtime.sharding import check_dim, positions_op, unshard_op
+from seqweave.runtime.tangents import tangent_misuse
 from seqweave.runtime.team import Team
 from seqweave.runtime.transport import Transport
 
@@ -102,10 +103,12 @@ class ContextParallel:
         With no layout, the shards are joined in rank order, whatever their lengths.
         """
         gradients = torch.is_grad_enabled() and tensor.requires_grad
+        misuse = tangent_misuse([tensor])
         if isinstance(layout, Layout):
-            recipe = list(layout.data), layout.form, dim, layout.length, gradients, ""
+            recipe = list(layout.data), layout.form, dim, layout.length, gradients, misuse
             return unshard_op(tensor, self._handle, *recipe)[0]
-        misuse = "" if layout is None else f"layout must be a Layout, got {type(layout).__name__}"
+        if layout is not None:
+            misuse = f"layout must be a Layout, got {type(layout).__name__}"
         length = 0
         if torch.compiler.is_compiling() and -tensor.dim() <= dim < tensor.dim():
             # The compiler needs the result's length beforehand.

@@ -13,6 +13,7 @@ from seqweave.planning.recipes import integers, target_of
 from seqweave.planning.tokens import Tokens
 from seqweave.runtime.arguments import check_shard, describe_layout
 from seqweave.runtime.effects import mark_communicating
+from seqweave.runtime.tangents import tangent_misuse
 from seqweave.runtime.team import Team
 from seqweave.runtime.transport import Spec
 
@@ -63,12 +64,19 @@ def unshard_op(
     "seqweave::unshard_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _unshard_backward_op(
-    grad: Tensor, number: Tensor, handle: Tensor, data: list[Tensor], form: str, dim: int, size: int
+    grad: Tensor,
+    number: Tensor,
+    handle: Tensor,
+    data: list[Tensor],
+    form: str,
+    dim: int,
+    size: int,
+    misuse: str,
 ) -> Tensor:
     """Each owner sums its rows over the ranks. A replicated row is read from its own rank alone."""
     team = target_of(handle)
     operation = {"operation": f"backward of unshard, call {int(number)}"}
-    layout = _agreed_layout(team, operation, grad, dim, form, data, size, "")
+    layout = _agreed_layout(team, operation, grad, dim, form, data, size, misuse)
     with team.communicating("unshard backward", grad.device):
         own, _ = layout.parts(team.rank)
         peers = [peer for peer in range(team.size) if peer != team.rank]
@@ -159,7 +167,7 @@ def _(shard: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 @_unshard_backward_op.register_fake
 def _(grad: Tensor, *arguments: Any) -> Tensor:
-    dim, size = arguments[-2:]
+    dim, size = arguments[4:6]
     return grad.new_empty(_resized(grad, dim, size))
 
 
@@ -171,7 +179,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Any, ...]:
     data = ctx.arguments[2]
-    return _unshard_backward_op(grad, *ctx.arguments), None, [None] * len(data), *[None] * 5
+    own = _unshard_backward_op(grad, *ctx.arguments, tangent_misuse([grad]))
+    return own, None, [None] * len(data), *[None] * 5
 
 
 unshard_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,29 @@
+"""Notice forward-mode derivatives, which torch would pass through a custom op as zeros."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch.autograd import forward_ad
+
+
+def tangent_misuse(values: Iterable[object]) -> str:
+    """What to tell a caller if one of these has a tangent, and otherwise nothing."""
+    if forward_ad._current_level < 0:
+        return ""
+    if not any(_has_tangent(value) for value in values if isinstance(value, Tensor)):
+        return ""
+    return "there is no forward-mode derivative (jvp), but a tensor has a tangent; use backward"
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return True
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    # The tangent of an outer `torch.func.jvp` shows only outside the inner one.
+    transform = retrieve_current_functorch_interpreter()
+    outside = torch._C._functorch._unwrap_for_grad(tensor, transform.level())
+    with transform.lower():
+        return _has_tangent(outside)

@@ -58,11 +58,23 @@ def test_a_ring_makes_its_rounds_and_holds_two_blocks(ranks, method):
 @pytest.mark.ranks(3, 4)
 def test_a_long_rings_backward_holds_no_more_on_four_ranks_than_on_three(ranks):
     cp, layout = ring(ranks), sw.Layout.zigzag(64 * ranks, ranks)
-    tensors = inputs(layout.length, heads=6, kv_heads=3, size=256)  # 1.5 MiB a shard
+    tensors = inputs(layout.length, heads=8, kv_heads=4, size=256)  # 2 MiB a shard
     transfers = recorded(cp, tensors, layout, backward=True).transfers
-    assert len(transfers) == 3 * (ranks - 1)
-    assert max(transfer.held for transfer in transfers) == 2 * 2 * cp.shard(tensors[1]).nbytes
+    block = 2 * cp.shard(tensors[1]).nbytes
+    backward = [transfer for transfer in transfers if transfer.operation == "backward"]
+    assert [transfer.received for transfer in backward] == [block // 2] * 4 * (ranks - 1)
+    # Half of the heads of each: the keys in use, the next keys, and returning gradients.
+    assert max(transfer.held for transfer in backward) == 3 * block // 2
     compare(cp, tensors, layout, is_causal=True, dense=causal(layout.length))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("method", ["p2p", "alltoall"])
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_a_long_rings_backward_takes_heads_that_do_not_halve(ranks, method, kv_heads):
+    layout = sw.Layout.zigzag(64 * ranks, ranks)
+    tensors = inputs(layout.length, heads=6, kv_heads=kv_heads, size=256)  # 1.5 MiB a shard
+    compare(ring(ranks, method), tensors, layout, is_causal=True, dense=causal(layout.length))
 
 
 @pytest.mark.ranks(3)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,9 +102,10 @@ def run(arguments: argparse.Namespace) -> int:
             max(each.pairs for each in costs) / mean_pairs,
         )
 
-    gc.freeze()  # or the collector walks all of torch's objects again and again as plans are built
-    estimates = sorted(map(estimate, cost.strategies(ranks, work.heads)), key=lambda e: e.seconds)
-    gc.unfreeze()
+    with _no_collection():
+        estimates = sorted(
+            map(estimate, cost.strategies(ranks, work.heads)), key=lambda e: e.seconds
+        )
     title = f"{ranks} ranks of {arguments.cluster}: {work.title}"
     if arguments.plot:
         try:
@@ -112,6 +115,16 @@ def run(arguments: argparse.Namespace) -> int:
         draw(arguments.plot, title, problem, estimates[0].config, work.backward, rates, hosts)
     (_print_json if arguments.json else _print_table)(title, estimates, list(planned), ranks)
     return 0
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Plans have no cycles, and the collector would take a fifth of the time to find that out."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _print_json(title: str, estimates: list[Estimate], planned: list[int], ranks: int) -> None:

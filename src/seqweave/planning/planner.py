@@ -9,7 +9,7 @@ from their owners, `allgather_degree` groups at a time:
     meanwhile    fetch 1     fetch 2       fetch 3, settle 1  settle the stage before
 
 With Ulysses the middle stages repeat for a few chunks of heads, so that one chunk travels while
-another is computed.
+another is computed. A ring's backward goes round twice, with half of the K/V heads each time.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ class _Planner:
         first = pooled + self.jobs(
             (self.query, self.own_queries), (self.key, self.common_keys), all_heads
         )
-        middle = list(self.borrowing_stages()) if self.travels else []
+        middle = list(self.borrowing_stages(_CHUNKS if self.lanes > 1 and self.large else 1))
         here = Round((_only(pool, self.rank),) if pool else ())
 
         def own(heads: range) -> tuple[Job, ...]:
@@ -94,12 +94,15 @@ class _Planner:
             return (opening, *middle, Stage(own(late)))
 
         forward = [stage._replace(settle=_queries_of(stage.settle)) for stage in middle]
+        if self.lanes == 1 and self.large and self.overlap and len(middle) > 1:
+            # Keys come and gradients go at once, so half the heads keep the buffers as in forward.
+            middle = list(self.borrowing_stages(2))
         return Plan(
             self.rank,
             self.query,
             self.key,
             stages(forward, Round((pool,) if pool else ()), backward=False),
-            stages(self.taking_turns(middle), here, backward=True),
+            stages(middle, here, backward=True),
             pool,
         )
 
@@ -135,8 +138,9 @@ class _Planner:
             (block, block.tokens), (self.key, self.key.tokens.select(rows)), heads
         )
 
-    def borrowing_stages(self) -> Iterator[Stage]:
-        chunks = _CHUNKS if self.lanes > 1 and self.large else 1
+    def borrowing_stages(self, chunks: int) -> Iterator[Stage]:
+        if not self.travels:
+            return
         steps = self.steps()
         for lane_heads in share_heads(self.problem.heads, self.ratio, self.lanes, chunks):
             heads = lane_heads[self.lane]
@@ -159,22 +163,6 @@ class _Planner:
                     Round(leaving, settling),
                     tuple(route.block for route in leaving),
                 )
-
-    def taking_turns(self, middle: list[Stage]) -> list[Stage]:
-        """Halve a ring's inner stages: gradients return during one half, keys come in the other.
-
-        Only one round's buffers are held at a time, so more ranks need no more memory than three.
-        """
-        halves = split_evenly(self.query.heads, 2)
-        if len(middle) < 3 or self.lanes > 1 or not (self.large and self.overlap and halves[1]):
-            return middle
-        inner = []
-        for stage in middle[1:-1]:
-            (keys,) = stage.fetch.routes
-            blocks = (self.query, self.own_queries), (keys.block, keys.block.tokens)
-            first, second = (self.jobs(*blocks, half) for half in halves)
-            inner += [Stage(first, stage.fetch), stage._replace(jobs=second, fetch=Round())]
-        return [middle[0], *inner, middle[-1]]
 
     def steps(self) -> list[range]:
         """For each stage, how many groups back the keys come from."""

@@ -7,6 +7,8 @@ from seqweave.backends import hardware
 from seqweave.backends.protocol import Backend, Options, Request, at_least_float32, heads_first
 
 _WIDEST_VECTOR = 16  # floats
+_FAR_APART = 2048  # bytes from one key of a head to the next; such rows evict each other from cache
+_WORTH_COPYING = 512  # queries that read each key
 
 
 class CpuFlash(Backend):
@@ -33,9 +35,11 @@ class CpuFlash(Backend):
         if bias is None and key.size(1) < _WIDEST_VECTOR:
             # With so few keys and no bias, the kernel takes a row of NaN for a hidden one.
             bias = query.new_zeros(1, 1, 1, key.size(1))
-        query, key, value = heads_first(query, key, value)
         out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, is_causal=options.causal, attn_mask=bias, scale=options.scale
+            *_operands(query, key, value),
+            is_causal=options.causal,
+            attn_mask=bias,
+            scale=options.scale,
         )
         return out.transpose(1, 2), lse
 
@@ -50,7 +54,9 @@ class CpuFlash(Backend):
         options: Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
         grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *heads_first(grad_out, query, key, value, out),
+            grad_out.transpose(1, 2),
+            *_operands(query, key, value),
+            out.transpose(1, 2),
             lse,
             dropout_p=0.0,
             is_causal=options.causal,
@@ -59,3 +65,15 @@ class CpuFlash(Backend):
         )
         grad_query, grad_key, grad_value = heads_first(*grads)
         return grad_query, grad_key, grad_value
+
+
+def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In the kernel's order of dimensions, with each head's K/V in one run if that pays."""
+    query, key, value = heads_first(query, key, value)
+    _, heads, rows, _ = query.shape
+    if heads * rows >= _WORTH_COPYING * key.size(1):
+        key, value = (
+            each.contiguous() if each.stride(2) * each.itemsize >= _FAR_APART else each
+            for each in (key, value)
+        )
+    return query, key, value

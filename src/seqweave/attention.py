@@ -147,7 +147,7 @@ def attention(
         _needs_gradients(tensors),
         bool(return_lse),
     )
-    return (out, lse) if return_lse else out
+    return (out, lse.squeeze(3).transpose(1, 2).contiguous()) if return_lse else out
 
 
 class Attention(nn.Module):

@@ -121,9 +121,9 @@ def test_backward_saves_only_this_ranks_share(ranks):
         shards, saved = [tensor.requires_grad_() for tensor in inputs(4)], []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             out, lse = sw.attention(*shards, cp=cp, return_lse=True)
-        assert sorted(t.data_ptr() for t in saved) == sorted(
-            t.data_ptr() for t in (*shards, out, lse)
-        )
+        held = {tensor.data_ptr() for tensor in (*shards, out)}
+        assert [t.nbytes for t in saved if t.data_ptr() not in held] == [lse.nbytes]
+        assert len(saved) == len(held) + 1
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in saved)
 
 

@@ -50,10 +50,10 @@ def _(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     query, _, value = arguments.shards
     number = torch.empty(1, dtype=torch.int64, device="cpu")
     if any(tensor.dim() != 4 for tensor in (*arguments.shards, *arguments.joint)):
-        return torch.empty_like(query), torch.empty_like(query), number  # the real op raises
+        return torch.empty_like(query), query.new_empty(0, 0, 0, 1), number  # the real op raises
     batch, length, heads, _ = query.shape
     length += arguments.joint_lengths[0]
-    lse = query.new_empty(batch, heads, length, dtype=at_least_float32(query.dtype))
+    lse = query.new_empty(batch, length, heads, 1, dtype=at_least_float32(query.dtype))
     return query.new_empty(batch, length, heads, value.size(3)), lse, number
 
 

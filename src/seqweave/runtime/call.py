@@ -23,13 +23,12 @@ from seqweave.runtime.team import ALONE, Team
 
 
 def forward(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE, and the call's number, by which its backward is known."""
+    """The output, the [batch, tokens, heads, 1] LSE, and a number by which backward is known."""
     with _prepared(arguments, "forward") as (team, plan, kernel):
         inputs = _with_joint(arguments)
         out, lse = executor.forward(plan, kernel, team.transport, inputs, arguments.sinks)
-        lse = lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
         number = torch.full((1,), team.calls, dtype=torch.int64, device="cpu")
-        return _result(out, arguments.query.dtype), lse, number
+        return _result(out, arguments.query.dtype), _result(lse, lse.dtype), number
 
 
 def backward(
@@ -37,7 +36,6 @@ def backward(
 ) -> list[Tensor]:
     """A gradient for each of query, key, value, the joint ones and sinks that is given."""
     with _prepared(arguments, f"backward of call {int(number)}") as (team, plan, kernel):
-        lse = lse.transpose(1, 2)[..., None]
         inputs = _with_joint(arguments)
         grads = executor.backward(plan, kernel, team.transport, inputs, grad_out, out, lse)
         if arguments.joint:

@@ -31,6 +31,16 @@ def started(command, **environment):
             process.kill()
 
 
+@contextlib.contextmanager
+def job(size, *words):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    command = [sys.executable, "-m", *words]
+    world = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    world["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # as under torchrun, no rank holds the store
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(started(command, RANK=str(n), **world)) for n in range(size)]
+
+
 def check_report(folder, rank):
     report = json.loads((folder / f"{rank}.json").read_text())
     (error, seconds), (refusal, _) = report["error"], report["refusal"]
@@ -43,15 +53,21 @@ def check_report(folder, rank):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_the_others_raise_and_exit_normally_when_a_rank_is_lost(tmp_path, fault, direction):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    command = [sys.executable, "-m", "tests.runtime.faulty_rank", fault, direction, tmp_path]
-    world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    world["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # as under torchrun, no rank holds the store
-    with contextlib.ExitStack() as stack:
-        ranks = [stack.enter_context(started(command, RANK=str(n), **world)) for n in range(3)]
+    with job(3, "tests.runtime.faulty_rank", fault, direction, tmp_path) as ranks:
         assert [ranks[n].wait(PATIENCE) for n in (0, 2)] == [0, 0]
     errors = [check_report(tmp_path, rank)["error"][0] for rank in (0, 2)]
     assert any("lost rank 1" in error for error in errors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+@pytest.mark.parametrize("starter", ["caller", "seqweave"])
+def test_no_gloo_worker_is_left_to_abort_the_interpreters_shutdown(tmp_path, starter):
+    with job(2, "tests.runtime.leaving_rank", starter, tmp_path) as ranks:
+        assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]
+    for rank in range(2):
+        report = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert report["workers"] == 0
+        assert "the process is exiting" in report["refusal"]
 
 
 def test_two_hosts_run_a_hybrid_until_their_link_is_cut(tmp_path):
@@ -64,8 +80,8 @@ def test_two_hosts_run_a_hybrid_until_their_link_is_cut(tmp_path):
             torchrun = (
                 f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --node-rank {number}"
             )
-            job = f"--master-addr {hosts[0].address} -m tests.runtime.faulty_rank cut backward"
-            command = host.command(sys.executable, *torchrun.split(), *job.split(), tmp_path)
+            script = f"--master-addr {hosts[0].address} -m tests.runtime.faulty_rank cut backward"
+            command = host.command(sys.executable, *torchrun.split(), *script.split(), tmp_path)
             stack.enter_context(started(command))
         # The launchers themselves wait for each other across the cut, so watch the ranks.
         deadline = time.monotonic() + PATIENCE

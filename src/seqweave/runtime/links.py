@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqweave.errors import CommunicationError
+from seqweave.runtime import shutdown
 
 DATA, AGREEMENT, _NEVER_SENT = range(3)  # gloo tags
 
@@ -44,8 +45,12 @@ class Link:
                 self.gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise self.lost("connecting") from error
+        shutdown.holders.add(self)
         names = self.share_text("connecting", socket.gethostname())
         self.hosts = tuple(names.index(name) for name in names)
+
+    def release(self) -> None:
+        self.failure, self.gloo = self.failure or "the process is exiting", None
 
     def check_alive(self) -> None:
         if self.failure:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from seqweave.runtime import shutdown
 from seqweave.runtime.agreement import Agreement
 from seqweave.runtime.groups import carried_devices
 from seqweave.runtime.links import DATA, Link, Work, link_for
@@ -92,6 +93,10 @@ class Transport:
             self.link = link_for(group, members, timeout)
             self._carried = carried_devices(group)
         self._cold = set(self._carried)
+        shutdown.holders.add(self)
+
+    def release(self) -> None:
+        self.group = None  # the link refuses any later call
 
     def await_agreement(self) -> None:
         if agreement := self.agreement:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from functools import partial
 from pathlib import Path
@@ -82,4 +83,4 @@ if __name__ == "__main__":
         row: measure(WORKLOADS[row], arguments.rounds, arguments.peers) for row in arguments.rows
     }
     (arguments.folder / f"{arguments.rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    os._exit(0)  # a peer's mesh keeps gloo's workers alive, and they can abort a normal exit

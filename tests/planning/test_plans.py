@@ -1,3 +1,4 @@
+import math
 import random
 from unittest import mock
 
@@ -128,13 +129,40 @@ def test_a_causal_ring_stage_is_one_tile(layout):
         assert [len(job.tiles) for stage in plan.forward for job in stage.jobs] == [1] * 4
 
 
-@pytest.mark.parametrize(("itemsize", "shares"), [(4, [6, 12, 6]), (2, [4, 12, 8])])
+@pytest.mark.parametrize(("itemsize", "shares"), [(4, [6, 6, 6, 6]), (2, [4, 6, 6, 8])])
 def test_local_work_is_shared_by_the_first_and_last_transfers_bytes(itemsize, shares):
     problem = problem_of(sw.Layout.contiguous(4096, 2), heads=12, kv_heads=12)
     problem = problem._replace(itemsize=itemsize)  # gradients return in 4 bytes either way
     for plan in plans_of(problem, sw.ContextParallelConfig(ring_degree=2)):
         tiles = [tile for stage in plan.backward for job in stage.jobs for tile in job.tiles]
         assert [len(tile.heads) for tile in tiles] == shares
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_keys_that_come_in_one_step_hide_behind_more_than_the_local_tile(ranks, backward):
+    problem = problem_of(sw.Layout.contiguous(4096 * ranks, ranks), heads=16, kv_heads=16)
+    local_tile = 16 * 4096**2 * 4 * 64 / cost.CPU.flops
+    keys_and_values = (ranks - 1) * 16 * 4096 * 2 * 64 * 4
+    # A wire that needs half as long again for the keys as the local tile takes.
+    slow, instant = (
+        cost.CPU._replace(between_hosts=rate, memory=math.inf)
+        for rate in (keys_and_values / (1.5 * local_tile), math.inf)
+    )
+    for plan in plans_of(problem, sw.ContextParallelConfig(allgather_degree=ranks)):
+        took, floor = (
+            cost.cost_of(problem, plan, backward, rates, range(ranks)).seconds
+            for rates in (slow, instant)
+        )
+        assert took - floor < 0.1 * local_tile
+
+
+@pytest.mark.parametrize("mask", [sw.SlidingWindow(512), sw.Documents([3000] * 4) & sw.Causal()])
+def test_the_few_keys_of_a_sparse_mask_travel_in_one_round(mask):
+    problem = problem_of(sw.Layout.from_sizes([7000, 5000]), mask)
+    for plan in plans_of(problem, sw.ContextParallelConfig(ring_degree=2)):
+        for stages in (plan.forward, plan.backward):
+            assert sum(bool(stage.fetch.routes) for stage in stages) == 1
 
 
 def test_a_striped_layout_of_a_billion_tokens_is_planned_by_arithmetic():

@@ -24,6 +24,12 @@ def share_heads(heads: int, ratio: int, lanes: int, chunks: int) -> list[list[ra
     return [list(chunk) for chunk in zip(*by_lane, strict=True)]
 
 
+def cut_heads(heads: int, ratio: int, share: float) -> list[list[range]]:
+    """Two chunks for one lane, the first with about this share, or one if they cannot part."""
+    cut = round(share * heads / ratio) * ratio
+    return [[chunk] for chunk in (range(cut), range(cut, heads)) if chunk]
+
+
 def regular_parts(heads: range, ratio: int) -> list[range]:
     """Cut query heads so that within a part each K/V head serves equally many, as kernels need."""
     first_whole = min(-(-heads.start // ratio) * ratio, heads.stop)

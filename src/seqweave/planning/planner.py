@@ -8,8 +8,8 @@ from their owners, `allgather_degree` groups at a time:
     computes     own x own   own group     the next groups    the rest of own x own
     meanwhile    fetch 1     fetch 2       fetch 3, settle 1  settle the stage before
 
-With Ulysses the middle stages repeat for a few chunks of heads, so that one chunk travels while
-another is computed. A ring's backward goes round twice, with half of the K/V heads each time.
+The middle stages may repeat for a few chunks of heads, so that one chunk travels while another is
+computed.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from functools import lru_cache
 
 from seqweave.planning.bands import Band, fuse
 from seqweave.planning.config import ContextParallelConfig
-from seqweave.planning.heads import kv_heads_of, regular_parts, share_heads
+from seqweave.planning.heads import cut_heads, kv_heads_of, regular_parts, share_heads
 from seqweave.planning.patterns import planes
 from seqweave.planning.plans import (
     Block,
@@ -39,6 +39,7 @@ from seqweave.planning.tokens import Tokens, covered, joined, localize, split_ev
 
 _CHUNKS = 4
 _WORTH_HIDING = 2**20  # bytes; a smaller transfer costs less than the kernel calls to hide it
+_DENSE = 1 / 3  # of all pairs; a sparser mask's remote work is too little and too uneven to cut
 
 
 @lru_cache(maxsize=32)
@@ -78,7 +79,6 @@ class _Planner:
         first = pooled + self.jobs(
             (self.query, self.own_queries), (self.key, self.common_keys), all_heads
         )
-        middle = list(self.borrowing_stages(_CHUNKS if self.lanes > 1 and self.large else 1))
         here = Round((_only(pool, self.rank),) if pool else ())
 
         def own(heads: range) -> tuple[Job, ...]:
@@ -93,10 +93,11 @@ class _Planner:
             opening = Stage(first + own(early), here, unpooling, release)
             return (opening, *middle, Stage(own(late)))
 
+        forward_chunks, backward_chunks = self.chunks()
+        middle = list(self.borrowing_stages(forward_chunks))
         forward = [stage._replace(settle=_queries_of(stage.settle)) for stage in middle]
-        if self.lanes == 1 and self.large and self.overlap and len(middle) > 1:
-            # Keys come and gradients go at once, so half the heads keep the buffers as in forward.
-            middle = list(self.borrowing_stages(2))
+        if backward_chunks != forward_chunks:
+            middle = list(self.borrowing_stages(backward_chunks))
         return Plan(
             self.rank,
             self.query,
@@ -105,6 +106,24 @@ class _Planner:
             stages(middle, here, backward=True),
             pool,
         )
+
+    def chunks(self) -> tuple[list[list[range]], list[list[range]]]:
+        """The chunks of heads in forward and in backward, which all ranks cut alike."""
+        heads, ratio = self.problem.heads, self.ratio
+        whole, halves, many = (share_heads(heads, ratio, self.lanes, n) for n in (1, 2, _CHUNKS))
+        if self.large and self.lanes > 1:
+            return many, many
+        if not (self.large and self.overlap and self.travels):
+            return whole, whole
+        if len(self.steps()) > 1:
+            # Keys come and gradients go at once, so half the heads keep the buffers as in forward.
+            return whole, halves
+        pairs = sum(len(p.samples) * len(p.heads) * b.pairs for p in self.planes for b in p.bands)
+        if pairs < _DENSE * math.prod(self.problem.extent):
+            return whole, whole
+        # The local tile hides the first chunk, whose remote work hides the second. Both have as
+        # much cover for a byte when 1 / share = share * (groups - 1) / (1 - share).
+        return cut_heads(heads, ratio, 2 / (1 + math.sqrt(4 * self.groups - 3))), halves
 
     def opening_share(self, middle: list[Stage], backward: bool) -> float:
         """How much of the local work hides the first fetch. The rest hides the last results."""
@@ -138,11 +157,11 @@ class _Planner:
             (block, block.tokens), (self.key, self.key.tokens.select(rows)), heads
         )
 
-    def borrowing_stages(self, chunks: int) -> Iterator[Stage]:
+    def borrowing_stages(self, chunks: Sequence[Sequence[range]]) -> Iterator[Stage]:
         if not self.travels:
             return
         steps = self.steps()
-        for lane_heads in share_heads(self.problem.heads, self.ratio, self.lanes, chunks):
+        for lane_heads in chunks:
             heads = lane_heads[self.lane]
             visitors = (self.query_route(lane_heads),) if self.lanes > 1 or not self.overlap else ()
             asking = [(route.block, route.block.tokens) for route in visitors]

@@ -95,6 +95,20 @@ def test_two_threads_on_one_group_are_refused(ranks, shared):
 
 
 @pytest.mark.ranks(3)
+def test_a_second_thread_cannot_open_a_call_while_the_first_is_comparing(ranks):
+    """Its handshake would meet the peers' follow-up to the first, and gloo would abort."""
+    cp = sw.ContextParallel(timeout=100_000)
+    group = cp._cp_group
+    first = group.propose({"operation": "first", "differs": cp.rank}, None, (0, 0))
+    with pytest.raises(sw.CommunicationError, match="two threads"):
+        if cp.rank == 0:
+            with ThreadPoolExecutor(1) as second:
+                second.submit(sw.attention, *inputs(4), cp=cp).result()
+        first.wait()
+    dist.barrier()
+
+
+@pytest.mark.ranks(3)
 def test_threads_that_take_turns_in_another_order_on_each_rank_are_refused(ranks):
     cp = sw.ContextParallel(timeout=100_000)
     with ThreadPoolExecutor(1, "a") as a, ThreadPoolExecutor(1, "b") as b:

@@ -67,10 +67,16 @@ class Handshake:
             replies = list(_MESSAGE.iter_unpack(inbox))
             if {reply[:4] for reply in replies} != {self._own} or self._error:
                 self.refused = True
-                if not self._reconcile(channel, [_Message(*reply) for reply in replies]):
+                try:
+                    settled = self._reconcile(channel, [_Message(*reply) for reply in replies])
+                except BaseException:
+                    channel.asking = None
+                    raise
+                if not settled:
                     self._pending = _post(channel, self._doing, self._message)
                     continue
             self.refused, self._lengths = False, [reply[4:6] for reply in replies]
+            channel.asking = None
             break
         return self._lengths
 
@@ -106,6 +112,7 @@ def announce_failure(channel: HostChannel, error: BaseException) -> None:
         text = repr(error).encode(errors="replace")
         message = _MESSAGE.pack(b"", False, channel.epoch, b"", 0, 0, text)
         channel.notice, _ = _post(channel, "reporting an error", message)
+        channel.asking = None
         channel.epoch += 1
 
 
@@ -123,6 +130,10 @@ def _post(channel: HostChannel, doing: str, message: bytes) -> tuple[object, byt
     if not channel.lock.acquire(blocking=False):
         raise two_threads(channel)
     try:
+        # gloo aborts the process if this meets the follow-up to another handshake, of another size.
+        if channel.asking not in (None, thread := threading.get_ident()):
+            raise two_threads(channel)
+        channel.asking = thread
         if channel.notice is not None:
             notice, channel.notice = channel.notice, None
             channel.wait(doing, [(notice, None)])

@@ -46,6 +46,7 @@ class HostChannel:
         self.notice: Any = None  # the handshake that tells of that failure, until it is awaited
         self.lock = threading.RLock()  # held by the thread whose transfers are under way
         self.caller = 0  # the thread that began the latest call
+        self.asking: int | None = None  # the thread whose handshake is not yet settled
         self.failure: str | None = None
         self.gloo: Any = None
         self.device_channels: dict[torch.device, Any] = {}

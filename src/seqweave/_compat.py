@@ -50,6 +50,15 @@ def version(tensor: Tensor) -> int:
 
 
 MODULE_CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
+MODULE_PARAMETERS = "_parameters"  # the dict of a module's own
+TENSOR_HISTORY = "_base _version"
+# The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
+WRAPPED_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+FSDP_PART_FLAGS = "_is_flat_param", "_fsdp_flattened"  # on a parameter that holds one rank's part
+
+
+def child(module: Any, name: str) -> Any:
+    return module._modules.get(name)
 
 
 def module_hooks(module: Any) -> tuple[Any, Any, Any, Any]:
@@ -84,12 +93,23 @@ def cpu_flash_attention(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return torch._scaled_dot_product_flash_attention_for_cpu(*tensors, **options)
 
 
-cpu_flash_attention_backward = (
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-)
+_aten = torch.ops.aten
+cpu_flash_attention_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cuda_flash_attention = _aten._flash_attention_forward.default
+cuda_flash_attention_backward = _aten._flash_attention_backward.default
+sdpa_flash = _aten._scaled_dot_product_flash_attention.default
+sdpa_flash_backward = _aten._scaled_dot_product_flash_attention_backward.default
+sdpa_efficient = _aten._scaled_dot_product_efficient_attention.default
+sdpa_efficient_backward = _aten._scaled_dot_product_efficient_attention_backward.default
+sdpa_cudnn = _aten._scaled_dot_product_cudnn_attention.default
+sdpa_cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
+
+# torch's own, whatever has been assigned to `torch.nn.functional.scaled_dot_product_attention`.
+BUILTIN_SDPA = torch._C._nn.scaled_dot_product_attention
 
 # The functions of torch.nn.attention.flex_attention that walk a BlockMask's lists under vmap.
 FLEX_LIST_FUNCTIONS = "_transpose_ordered", "_ordered_to_dense"
+FLEX_FIRST_CHECK = "_validate_sdpa_input"  # the first function that flex_attention calls
 
 # Autograd and torch.func
 

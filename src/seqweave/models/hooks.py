@@ -15,15 +15,15 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from seqweave import _compat
+from seqweave._compat import WRAPPED_CHILDREN
 
-# The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _OVERRIDES = "_seqweave_overrides"  # on an object, as a list
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module itself, out of any wrappers."""
-    names = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPED
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    names = ("module",) if is_ddp else WRAPPED_CHILDREN
     inner = [child for name, child in module.named_children() if name in names]
     return unwrapped(inner[0]) if inner else module
 
@@ -31,7 +31,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """Every module by its path, as if none were wrapped."""
     return {
-        ".".join(name for name in path.split(".") if name not in _WRAPPED): module
+        ".".join(name for name in path.split(".") if name not in WRAPPED_CHILDREN): module
         for path, module in model.named_modules(remove_duplicate=False)
     }
 

@@ -32,7 +32,7 @@ class Accelerated(Backend):
     head_multiple = 8
     largest_head = 256
     one_head_size = True  # for keys and values
-    module = ""  # the one that holds the kernel
+    module = ""  # the one that holds the kernel, unless it is torch's own
     package = ""  # what a user installs to get it
 
     def refusal(self, request: Request) -> str | None:
@@ -58,7 +58,7 @@ class Accelerated(Backend):
 
     @cached_property
     def kernels(self) -> Any:
-        return importlib.import_module(self.module) if self.module else torch.ops.aten
+        return importlib.import_module(self.module) if self.module else None
 
     def padded_sizes(self, head_size: int, value_size: int) -> tuple[int, int]:
         if self.one_head_size:

@@ -80,7 +80,7 @@ class Planned(Wiring):
                 module = modules[path]
                 steps.setdefault(module, _PlanStep(path, self, module)).add(module, entries)
                 parent, _, name = path.rpartition(".")
-                self._places.append((modules[parent], name, modules[parent]._modules.get(name)))
+                self._places.append((modules[parent], name, _compat.child(modules[parent], name)))
         at_root = steps.pop(model, None)
         self._steps.close()
         for module, step in steps.items():
@@ -89,7 +89,7 @@ class Planned(Wiring):
 
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall:
         if not torch.compiler.is_compiling() and any(
-            parent._modules.get(name) is not module for parent, name, module in self._places
+            _compat.child(parent, name) is not module for parent, name, module in self._places
         ):
             self._attach_steps(model)  # a module was replaced, as when an adapter is loaded
         inputs.check_same_inputs(self.cp, arguments)

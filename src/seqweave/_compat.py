@@ -316,6 +316,41 @@ def trace_subclass(subclass: type) -> None:
     runtime_wrappers.HANDLED_TYPES = (*handled, subclass)  # type: ignore[assignment]
     _trace_subclasses_in_tuples()
     _trace_subclasses_through_writes()
+    if torch.__version__ < "2.13":
+        _run_graphs_on_data(subclass)
+        _trace_hasattr_of(subclass)
+
+
+def _trace_hasattr_of(subclass: type) -> None:
+    """`handle_torch_function` asks it of `type(x)`, for which the tracer has no source."""
+    from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable
+
+    original = UserDefinedClassVariable.call_obj_hasattr
+
+    def call_obj_hasattr(self: Any, tracer: Any, name: str) -> Any:
+        if self.value is subclass:
+            return ConstantVariable.create(hasattr(subclass, name))
+        return original(self, tracer, name)
+
+    UserDefinedClassVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign, assignment]
+
+
+def _run_graphs_on_data(subclass: type) -> None:
+    """A graph has the subclass's dispatch inlined, and must not meet it again when it runs."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    compile_graph = OutputGraph.call_user_compiler
+
+    def call_user_compiler(self: Any, module: Any, inputs: list[Tensor]) -> Any:
+        graph = compile_graph(self, module, inputs)
+
+        def run(*args: Any) -> Any:
+            with DisableTorchFunctionSubclass():
+                return graph(*args)
+
+        return run if subclass in map(type, inputs) else graph
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
@@ -369,6 +404,18 @@ def keep_out_of_cuda_graphs(name: str) -> None:
     default += [name] * (name not in default)
     if name not in config.custom_should_partition_ops:
         config.custom_should_partition_ops = [*config.custom_should_partition_ops, name]
+
+
+@functools.cache
+def donate_only_tensors() -> None:
+    """Before torch 2.13, the search for buffers that backward may reuse trips on a saved size."""
+    stage: Any = importlib.import_module("torch._functorch._aot_autograd.graph_compile")
+    search = stage.collect_fw_donated_buffer_idxs
+
+    def among_tensors(*lists: Any) -> list[int]:
+        return search(*lists[:-1], [x if isinstance(x, Tensor) else None for x in lists[-1]])
+
+    stage.collect_fw_donated_buffer_idxs = among_tensors
 
 
 def checkpoint_op() -> Any:

@@ -79,7 +79,7 @@ def widen(
     if layout is not None and layout.ranks == cp.size:
         runs = _most_runs(layout, cp.rank)
     size = shard.size(dim) if -shard.dim() <= dim < shard.dim() else 0
-    count = torch.sym_max(size, 1) + runs * (before + after)
+    count = max(size, 1) + runs * (before + after)
     return _fetch(shard, cp, layout, [integers([before, after])], "halo", dim, count, error)
 
 

@@ -71,8 +71,8 @@ class _State:
     def scope(self) -> Scope:
         return (_compiled if torch.compiler.is_dynamo_compiling() else _current).cell.value
 
-    @scope.setter
-    def scope(self, scope: Scope) -> None:
+    def switch(self, scope: Scope) -> None:
+        """Not a setter, which torch 2.11 would refuse inside a compiled checkpoint."""
         if torch.compiler.is_dynamo_compiling():
             assign(_compiled.cell, "value", scope)
             assign(_current.cell, "value", scope)
@@ -91,16 +91,24 @@ state = _State()
 
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
-    outer, state.scope = state.scope, scope
+    outer = state.scope
+    state.switch(scope)
     try:
         yield
     finally:
-        state.scope = outer
+        state.switch(outer)
 
 
 @contextlib.contextmanager
 def attention_backend(name: str) -> Iterator[None]:
-    """Use this backend for the calls inside that name none."""
+    """Use a backend for the calls inside that name none.
+
+    Args:
+        name: The backend's name, or "auto".
+
+    Raises:
+        ValueError: No backend has that name.
+    """
     check_name(name)
     with entered(state.scope._replace(backend=name)):
         yield

@@ -69,7 +69,7 @@ class Frame:
         cell = _innermost.cell
         entry = _Entry(self._token, scope.state.scope, started, saved, cell.value)
         scope.assign(cell, "value", entry)
-        scope.state.scope = inside
+        scope.state.switch(inside)
         return self.arguments((args, kwargs), saved)
 
     @_compat.never_compiled
@@ -82,7 +82,7 @@ class Frame:
         if entry is not None and entry.token == self._token:  # or an earlier hook raised
             self.exit(module, entry.saved)
             scope.assign(_innermost.cell, "value", entry.outer)
-            scope.state.scope = entry.scope
+            scope.state.switch(entry.scope)
             interception.stop(entry.started)
 
 

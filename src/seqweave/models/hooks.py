@@ -63,8 +63,9 @@ def after(
     """Add a forward hook, which runs before those that are there, `always` even on an error."""
     key = _free_key(module, hook, undo)
     _, _, hooks, always_run = _compat.module_hooks(module)
-    hooks[key] = hook
-    hooks.move_to_end(key, last=False)
+    ordered = {key: hook, **hooks}
+    hooks.clear()  # after `move_to_end`, torch 2.11's compiler would mix the hooks up
+    hooks.update(ordered)
     if always:
         always_run[key] = True
 

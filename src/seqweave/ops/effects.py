@@ -21,9 +21,11 @@ def mark_communicating(op: CustomOpDef) -> None:
 def _when_compiled(mode: Any, op: Any, *call: Any) -> Any:
     # The ordered effect wraps the op in another, which hides its `cudagraph_unsafe` tag.
     _compat.keep_out_of_cuda_graphs(op.name())
-    # Older compilers tag a checkpoint's nodes beforehand, with no policy to ask.
-    if torch.__version__ < "2.13" and (tags := traceback.get_current_meta()).get("recompute"):
-        tags["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+    if torch.__version__ < "2.13":
+        _compat.donate_only_tensors()
+        # It tags a checkpoint's nodes beforehand, with no policy to ask.
+        if (tags := traceback.get_current_meta()).get("recompute"):
+            tags["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
     return mode.__torch_dispatch__(op, *call)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Protocol
@@ -144,7 +145,7 @@ class Sharding:
             if length == self.length:
                 return self.at(dim)
             if runs.known(length % self.length == 0):
-                times = int(length // self.length)
+                times = operator.index(length // self.length)  # a constant, even while tracing
                 if times * len(parts) <= runs.MOST:
                     return self.at(dim).over(*parts * times)
             for count in range(1, len(parts) // 2 + 1):

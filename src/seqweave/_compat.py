@@ -248,41 +248,37 @@ def set_traced_dispatch(enabled: bool) -> bool:
     return earlier
 
 
-def traced_version(tensor: Tensor) -> int:
-    """`version` of the tensor that is being traced, as a constant."""
-    torch._dynamo.comptime.comptime(_read_version)
-    return _last_version()
+def on_nodes(callback: Callable[..., Any], *tensors: Tensor) -> Any:
+    """While tracing, call it now on the graph's nodes for these tensors, to give a constant."""
+    torch._dynamo.comptime.comptime(_call_on_nodes)
+    return _last_result()
 
 
-def watch_traced_writes(tensor: Tensor) -> None:
-    """Make `traced_write_seen` tell of a later change in place to the tensor or its views."""
-    torch._dynamo.comptime.comptime(_watch_writes)
+_results: list[Any] = []
 
 
-def _watch_writes(context: Any) -> None:
-    fake = context.get_local("tensor").as_fake()
-    _watched_in_graph().append((fake, fake._version))
-
-
-def traced_write_seen() -> bool:
-    return any(fake._version != before for fake, before in _watched_in_graph())
-
-
-def _watched_in_graph() -> list[tuple[Tensor, int]]:
-    graph = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-    return vars(graph).setdefault("seqweave_watched", [])
-
-
-_versions: list[int] = []
-
-
-def _read_version(context: Any) -> None:
-    _versions.append(context.get_local("tensor").as_fake()._version)
+def _call_on_nodes(context: Any) -> None:
+    callback = context.get_local("callback").as_python_constant()
+    _results.append(callback(*(each.node for each in context.get_local("tensors").as_proxy())))
 
 
 @assume_constant_result
-def _last_version() -> int:
-    return _versions.pop()
+def _last_result() -> Any:
+    return _results.pop()
+
+
+def fake(node: Any) -> Any:
+    """The fake tensor, or other value, that stands for a traced node's result."""
+    return node.meta.get("example_value")
+
+
+def storages(node: Any) -> set[Any]:
+    return {x.untyped_storage() for x in tree_leaves(fake(node)) if isinstance(x, Tensor)}
+
+
+def traced_output() -> Any:
+    """The `OutputGraph` that is being traced."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
 
 
 # `is_dynamo_compiling` for code that runs at every operation: a built-in that gives False with no

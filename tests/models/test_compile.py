@@ -42,7 +42,10 @@ def test_a_planned_model_compiles_whole(kind, reentrant, lengths):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("build", "checkpointed"), [(hosts.wan, True), (hosts.flux, False)])
+@pytest.mark.parametrize(
+    ("build", "checkpointed"),
+    [(hosts.wan, True), pytest.param(hosts.flux, False, marks=pytest.mark.slow)],
+)
 def test_diffusers_models_compile_whole(build, checkpointed):
     model, call = build()
     for blocks in (each for each in model.children() if isinstance(each, torch.nn.ModuleList)):
@@ -84,6 +87,25 @@ def test_ten_lengths_take_at_most_one_more_graph(whole):
         x = test_route.tokens(length)
         assert_close(model(x), alone(x))
     assert counter.frame_count <= 2 + 1  # one process has a static graph and a dynamic one
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("whole", [False, True])
+@torch.no_grad()
+def test_ten_resolutions_of_wan_take_at_most_one_more_graph(whole):
+    model, call = hosts.wan(num_layers=1)
+    sizes = [(2, 7), (3, 7), (3, 4), (5, 5), (4, 6), (6, 4), (7, 3), (8, 8), (9, 5), (2, 11)]
+    videos = [torch.randn(2, 4, 3, 2 * height, 2 * width) for height, width in sizes]
+    outputs, graphs = [], []
+    for each in twins(model):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("eager")
+        (each if whole else each.blocks[0]).compile(fullgraph=True, backend=counter)
+        outputs.append([each(**call | {"hidden_states": video}).sample for video in videos])
+        graphs.append(counter.frame_count)
+    assert_close(*outputs, **CLOSE)
+    assert graphs[0] <= graphs[1] + 1, graphs
 
 
 @pytest.mark.ranks(2)
@@ -129,11 +151,56 @@ def test_a_compiled_function_runs_as_its_probe_found():
         assert test_route.gathers(record) == gathers
 
 
+def one_block(function):
+    model = test_route.after(function)
+    del model.blocks[1]
+    return twins(model)
+
+
 @pytest.mark.ranks(2)
-def test_a_compiled_write_to_a_gathered_view_is_refused():
-    model, _ = twins(test_route.after(test_route.write_through_view))
+@pytest.mark.parametrize("function", [test_route.write_through_view, test_route.write_under_view])
+def test_a_graph_in_which_a_gathered_view_goes_stale_is_refused(function):
     with pytest.raises(Exception, match="so it is a copy"):
-        compiled(model)(test_route.tokens())
+        compiled(one_block(function)[0])(test_route.tokens())
+
+
+@pytest.mark.ranks(2)
+def test_writes_that_no_one_reads_through_the_other_view_compile():
+    def function(x):
+        first = x[:, 0].sin().detach()
+        x.mul_(2)
+        return x + (x * 3)[:, 1].add_(first)[:, None]
+
+    model, alone = one_block(function)
+    with torch.no_grad():
+        assert_close(compiled(model)(x := test_route.tokens()), alone(x))
+
+
+COPIES_AND_VIEWS = [
+    lambda x: x[:, :-1].contiguous(),
+    lambda x: x.split(2, 1)[0].chunk(1, -1)[0].unsqueeze(0).contiguous(),
+    lambda x: x[:, :-1].reshape(-1, 4),
+    lambda x: x[:1, :-1].contiguous(),
+    lambda x: x[:, :-1].reshape(2, -1, 4),
+    lambda x: x.contiguous().flatten(0, 1),
+    lambda x: x.mT.contiguous(),
+    lambda x: x[:, 1:] if x[:, :-1].is_contiguous() else x[:, :-1],
+]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("length", [3, 9])  # at 3, a rank has one token
+@torch.no_grad()
+def test_a_graph_copies_a_shard_where_one_process_copies_the_whole(length):
+    def function(x):
+        for part in COPIES_AND_VIEWS:
+            part(x).add_(1)
+        dense = x[:, :-1] * 2
+        dense.contiguous().add_(1)
+        return torch.cat([dense, x[:, -1:]], 1)
+
+    model, alone = one_block(function)
+    assert_close(compiled(model)(x := test_route.tokens(length)), alone(x))
 
 
 @pytest.mark.ranks(2)

@@ -56,11 +56,16 @@ def fixed(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
 
-def changed(x, change):
-    x = x.clone()
+def changed(x, change, clone=True):
+    x = x.clone() if clone else x
     view = x[..., :2]
     change(x)
     return x, view
+
+
+def doubled(x, part):
+    """With the source, which changes too if `part` gives a view."""
+    return changed(x, lambda x: part(x).mul_(2))
 
 
 def assign(x, index, value):
@@ -81,13 +86,20 @@ def multi_head(x, y):
     return F.multi_head_attention_forward(x, x, x, 4, 2, *weights, need_weights=False)[0]
 
 
+class Finite(torch.autograd.Function):
+    """Zeros for infinities, which keep their gradients."""
+
+    forward = staticmethod(lambda ctx, x: x.nan_to_num(0, 0, 0))
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
 def with_gradient(x):
     leaf = x.detach().requires_grad_()
     leaf.requires_grad = True
-    doubled = leaf * 2
-    doubled.retain_grad()
-    doubled.register_hook(lambda grad: grad)
-    return leaf.requires_grad, leaf.is_leaf, doubled.is_leaf, leaf.grad, leaf.grad_fn
+    twice = leaf * 2
+    twice.retain_grad()
+    twice.register_hook(lambda grad: grad)
+    return leaf.requires_grad, leaf.is_leaf, twice.is_leaf, leaf.grad, leaf.grad_fn
 
 
 CONVERSIONS = "bfloat16 bool double float half int long cpu detach"
@@ -225,7 +237,7 @@ CASES = {
     "new_tensor": lambda x, y, w: x.new_tensor([3]),
     "new_full": lambda x, y, w: x.new_full((2,), 3),
     "dropout": lambda x, y, w: (F.dropout(x, 0.4), F.dropout(y, 0.4, False), torch.rand(2)),
-    "embedding": lambda x, y, w: F.embedding((x > 0).long(), fixed(2, 3)),
+    "nn.functional.embedding": lambda x, y, w: F.embedding((x > 0).long(), fixed(2, 3)),
     "flip": lambda x, y, w: (x.flip(0, -1), torch.flip(x, dims=[2])),
     "view_as_complex": lambda x, y, w: torch.view_as_complex(x.unflatten(-1, (2, 2)).contiguous()),
     "view_as_real": lambda x, y, w: torch.view_as_real(complex_of(x)),
@@ -328,8 +340,8 @@ REFUSED = {
     "untyped_storage": lambda x: x.untyped_storage(),
     "data=": lambda x: setattr(x, "data", x * 2),
 }
-# The first needs a GPU. A reentrant checkpoint calls the second, and test_route.py runs one.
-ELSEWHERE = {"cuda", "autograd.backward"}
+# The first needs a GPU. Reentrant checkpoints call the others, in test_route.py and test_fused.py.
+ELSEWHERE = {"cuda", "autograd.backward", "backward"}
 
 # No rule covers these, or the rule must decline.
 GATHERED = {
@@ -360,6 +372,67 @@ GATHERED = {
 }
 MOVE_ROWS = "other owners", "convolution", "reflection"  # these gather only for some owners
 
+# Each runs with both lists of owners. In the second, one rank has one token and another has none.
+EDGE_OWNERS = [0, 1, 2, 2, 1, 0], [0, 2, 2, 2, 2]
+EDGES = {
+    "spread of equal values": lambda x, y, w: (x * (w[:, :1] > 0)).std(1),
+    "infinite extreme": lambda x, y, w: w[:, 0] + Finite.apply((x - torch.inf).amax(1)),
+    "mean of other types": lambda x, y, w: (
+        (x > 0).mean(dtype=torch.float64),
+        complex_of(x).mean(1).imag,
+    ),
+    "loss changed in place": lambda x, y, w: F.cross_entropy(
+        x.flatten(0, 2), y.argmax(-1).flatten(), reduction="sum"
+    ).div_(3),
+    "labels as bytes": lambda x, y, w: F.cross_entropy(
+        x.flatten(0, 2), w.argmax(-1).flatten().byte(), fixed(4).abs()
+    ),
+    "bias for each token": lambda x, y, w: F.linear(x[0, :, 0], fixed(4, 4), w[0, :, 0]),
+    "table of integers": lambda x, y, w: torch.embedding(x[0].argmax(-1), torch.tensor([0, 0]), -1),
+    "new from shards": lambda x, y, w: x.new_tensor(y.detach()),
+    "mask that was expanded": lambda x, y, w: x.masked_scatter(
+        (y[..., :1] > -9).expand_as(x).clone(), w
+    ),
+    "index that was expanded": lambda x, y, w: x.gather(
+        1, (y[..., :1] > 0).long().expand_as(x).clone()
+    ),
+    "learned bias from other ranks": lambda x, y, w: (
+        F.scaled_dot_product_attention(x, y, w, attn_mask=x.flip(1)[..., :3]),
+        attend(x, y, attn_mask=(y.flip(1)[:, :, 0] @ w[:, :, 0].mT)[:, None]),
+    ),
+    "overwritten": lambda x, y, w: x.index_copy(1, torch.arange(x.size(1)).flip(0), y.detach()),
+    "infinity near a window": lambda x, y, w: F.adaptive_avg_pool1d(
+        x.detach().masked_fill(w > 1, torch.inf)[:, :, 0].mT, 3
+    ),
+    "dropout in place": lambda x, y, w: changed(x, lambda x: F.dropout(x, 0.4, inplace=True)),
+    "regrouped slice": lambda x, y, w: doubled(
+        torch.cat([x, y, x[:, :1]], 1), lambda x: x[:, 1:].reshape(-1, 2, 12)
+    ),
+    "pool at the edge": lambda x, y, w: F.avg_pool3d(x[None], 3, 1, 1),
+    "copy of a slice": lambda x, y, w: (
+        doubled(x, lambda x: x[:, :-1].contiguous()),
+        doubled(x, lambda x: x.split(2, 1)[0].unsqueeze(0).contiguous()),
+        doubled(x, lambda x: x[:, :-1].reshape(-1, 4)),
+        (x[:, :-1].is_contiguous(), x[:1, 1:].is_contiguous(), (x[:, 1:] * 2).is_contiguous()),
+    ),
+    "view of a slice": lambda x, y, w: (
+        doubled(x, lambda x: x[:1, :-1].contiguous()),
+        doubled(x, lambda x: x[:, :-1].reshape(2, -1, 4)),
+        doubled(x, lambda x: x[..., :2].reshape(2, -1, 2)),
+        doubled(x, lambda x: x.contiguous().flatten(0, 1)),
+    ),
+    "copy of one token": lambda x, y, w: (
+        doubled(x, lambda x: x.transpose(1, 2).contiguous()),
+        doubled(x, lambda x: x.transpose(1, 2).reshape(6, -1, 4)),
+        F.dropout(x.transpose(1, 2).contiguous(), 0.5),
+    ),
+    "other as a keyword": lambda x, y, w: (w[:, :1].expand_as(other=x), w.view_as(other=x)),
+    "view of a pool": lambda x, y, w: changed(
+        F.avg_pool2d(x.transpose(1, 2).contiguous(), 3, 1, 1), lambda x: x.view(-1).mul_(2), False
+    ),
+    "one value for each group": lambda x, y, w: F.group_norm(x[0, :, 0], 4, w[0, 0, 0], w[1, 0, 0]),
+}
+
 
 def flat(value):
     if isinstance(value, (list, tuple)):
@@ -367,14 +440,13 @@ def flat(value):
     return [value]
 
 
-def check(name, case, cp, seed, dim=1):
+def check(name, case, cp, seed, dim=1, owners=None):
     """Gives the operations that gathered."""
     draw = random.Random(f"{name} {seed}")
-    length = draw.choice([1, 2, 3, 4, 7, 12])
-    owners = [draw.randrange(cp.size) for _ in range(length)]
+    owners = owners or [draw.randrange(cp.size) for _ in range(draw.choice([1, 2, 3, 4, 7, 12]))]
     owners = sorted(owners) if seed % 2 else owners
     torch.manual_seed(seed)
-    data = torch.randn(3, 2, length, 3, 4, dtype=torch.float64)
+    data = torch.randn(3, 2, len(owners), 3, 4, dtype=torch.float64)
     ours, theirs = (data.clone().requires_grad_() for _ in "12")
     route = Listener(cp)
     owners = owners if dim == 1 else [draw.randrange(cp.size) for _ in range(data.size(dim + 1))]
@@ -414,6 +486,7 @@ def test_every_name_in_the_table_has_a_case_and_a_meaning():
     assert len(names) == len(set(names)) and {
         *names,
         "attention",
+        "flip",
         "pad",
         "conv1d",
         "conv2d",
@@ -447,6 +520,12 @@ def test_what_has_no_rule_gathers_and_matches():
         assert any([check(name, case, cp, seed) for seed in range(ROUNDS)])  # noqa: C419
 
     check_all({name: GATHERED[name] for name in GATHERED if name not in MOVE_ROWS}, verify)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("owners", EDGE_OWNERS)
+def test_edge_cases_match(owners):
+    check_all(EDGES, lambda name, case, cp: check(name, case, cp, 0, owners=owners))
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -38,6 +38,7 @@ class Owners:
         self.length = self.owned = 0
         for part in parts:
             self.length, self.owned = self.length + _length(part), self.owned + _owned(part, cp)
+        self.cut_from: Any = None  # a weak reference to the storage that these are a slice of
         # Filled at first use in eager mode. A graph that read them would specialise on them.
         self._runs: Runs | None = None
         self._layout: Layout | None = None

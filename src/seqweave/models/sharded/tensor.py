@@ -19,10 +19,11 @@ from torch import Tensor
 from seqweave import _compat
 from seqweave._compat import is_traced
 from seqweave.halo import fetch_ranges
-from seqweave.models.sharded import guards
+from seqweave.models.sharded import guards, traced_views
 from seqweave.models.sharded.nested import replace
 from seqweave.models.sharded.rulebook import ALL_RULES, CUSTOM_OP, RULES, Function
 from seqweave.models.sharded.sharding import Sharding
+from seqweave.models.sharded.strides import reshape_copies
 
 # Keywords that rules do not see as they are. torch's parser also takes NumPy's names.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other", "input": "input", "out": "out"}
@@ -66,6 +67,7 @@ class Sharded(Tensor):
             if traced:
                 if _kind_of(function) == "bound":  # it asks for a method as if for a property
                     return partial(_traced_method, name_of(function), args[0])
+                traced_views.note_writes()
                 rules: Any = [ALL_RULES[each] for each in _numbers_of_rules(function)]
                 function = _traceable(function)
             elif (
@@ -98,6 +100,8 @@ class Sharded(Tensor):
                 result = gather_first(function, args, kwargs)
             if watching:
                 guards.carry_writes()
+            elif traced:
+                traced_views.note_writes()
             return result
 
 
@@ -145,11 +149,6 @@ def _rules_for(function: Function) -> tuple[Function, ...]:
 @_compat.assume_constant_result
 def _numbers_of_rules(function: Function | str) -> tuple[int, ...]:
     """The compiler can hash few of torch's functions, and inlines only what it can find again."""
-    if _compat.traced_write_seen():
-        raise ValueError(
-            "a view of a sharded tensor had to be gathered, so it is a copy, and compiled code "
-            "then changed it in place; clone() the view, or assign to the tensor itself"
-        )
     function = getattr(Tensor, function) if isinstance(function, str) else function
     return tuple(map(ALL_RULES.index, _rules_for(function)))
 
@@ -195,16 +194,6 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(sizes)
 
 
-def whole_strides(tensor: Sharded) -> tuple[int, ...]:
-    """Those of a whole tensor that lies in memory as the shard does."""
-    own, strides = tensor.sharding, list(tensor.stride())
-    for dim, each in enumerate(tensor.stride()):
-        tie = each == strides[own.dim] and (dim < own.dim or tensor.size(dim) > 1)
-        if dim != own.dim and (each > strides[own.dim] or tie):
-            strides[dim] = each * own.length // max(own.owned, 1)
-    return tuple(strides)
-
-
 def resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
     sizes = list(shape)
     sizes[dim] = size
@@ -217,6 +206,8 @@ def dry_run(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> An
     for index, each in enumerate(given):
         if index == 0 or type(each) is Sharded:
             given[index] = torch.empty(whole_shape(each), dtype=each.dtype, device="meta")
+    if type(other := kwargs.get("other")) is Sharded:
+        kwargs["other"] = torch.empty(whole_shape(other), device="meta")
     return function(*given, **kwargs)
 
 
@@ -230,13 +221,9 @@ def take(whole: Tensor, sharding: Sharding) -> Tensor:
         if owner == rank:
             pieces.append(whole.narrow(dim, at, count))
         at += count
-    return (
-        torch.cat(pieces, dim)
-        if len(pieces) > 1
-        else pieces[0]
-        if pieces
-        else whole.narrow(dim, 0, 0)
-    )
+    if len(pieces) > 1:
+        return torch.cat(pieces, dim)
+    return pieces[0] if pieces else whole.narrow(dim, 0, 0)
 
 
 def gather(tensor: Sharded, operation: str | None = None) -> Tensor:
@@ -312,9 +299,11 @@ def gather_first(
             guards.check_write(tensor)
             tensor.copy_(take(whole, tensor.sharding))
             result = tensor if result is whole else result
-        elif traced and name not in _MAY_COPY:
-            _compat.watch_traced_writes(rows)
-        elif not traced and not (name in _MAY_COPY and _copies(tensor, result.shape)):
+        elif name in _MAY_COPY and reshape_copies(tensor, result.shape):
+            continue
+        elif traced:
+            traced_views.watch(tensor, rows)
+        else:
             to_shard, to_rows = partial(take, rows, tensor.sharding), partial(gather, tensor)
             guards.watch(tensor, rows, result, to_shard, to_rows)
     return result
@@ -324,19 +313,21 @@ def watch_moved(
     tensor: Sharded, rows: Tensor, sharding: Sharding, view: Tensor, shape: Any
 ) -> None:
     """`view`, whose whole has `shape`, is of `tensor`'s `rows` as they were moved to `sharding`."""
-    if not _copies(tensor, shape):
+    if reshape_copies(tensor, shape):
+        return
+    if is_traced():
+        traced_views.watch(tensor, rows)
+    else:
         moved, own = mark(rows, sharding), tensor.sharding
         to_shard, to_rows = partial(_reshard, moved, own), partial(_reshard, tensor, sharding)
         guards.watch(tensor, moved, view, to_shard, to_rows)
 
 
-def _copies(tensor: Sharded, shape: Sequence[int]) -> bool:
-    """Whether one process, whose tensor has the shard's order in memory, would copy to reshape."""
-    whole = torch.empty_strided(whole_shape(tensor), whole_strides(tensor), device="meta")
-    return whole.reshape(shape).untyped_storage() is not whole.untyped_storage()
-
-
 def version(tensor: Tensor) -> int:
     """Counts the changes in place to a tensor and its views, also while tracing."""
     with as_shards():
-        return _compat.traced_version(tensor) if is_traced() else _compat.version(tensor)
+        return _compat.on_nodes(_node_version, tensor) if is_traced() else _compat.version(tensor)
+
+
+def _node_version(node: torch.fx.Node) -> int:
+    return _compat.version(_compat.fake(node))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from seqweave.attention import Joint
 from seqweave.layouts.layout import Layout
@@ -39,11 +40,10 @@ def sdpa(
     **options: Any,
 ) -> Any:
     tensors = query, key, value
-    sharded = [each for each in tensors if isinstance(each, Sharded)]
-    if not sharded:
+    lead = query if type(query) is Sharded else key if type(key) is Sharded else value
+    if type(lead) is not Sharded:
         return NotImplemented
-    lead = sharded[0]
-    sharding, back = lead.sharding, lead.sharding.dim - lead.dim()
+    sharding, back = lead.sharding, lead.sharding.dim - lead.ndim
     attend = on_plain_shards(sharded_sdpa)
     # `attention` gives a mask no gradient, so a learned bias needs torch's own kernel.
     structured = isinstance(attn_mask, Mask)
@@ -52,7 +52,8 @@ def sdpa(
         if dropout_p or structured or not broadcasts(tensors, sharding, back):
             return NotImplemented
         parts = [broadcast_part(each, sharding, back, function) for each in (*tensors, attn_mask)]
-        local = function if learned or not sharding.owned else partial(attend, None, None, None)
+        ours = partial(attend, None, None, None)
+        local = partial(_torch_sdpa, function) if learned or not sharding.owned else ours
         out = local(*parts, 0.0, is_causal, **options)
         return mark(out, sharding.at(out.dim() + back))
     if learned:  # each rank takes its rows of the bias, and all keys
@@ -60,7 +61,7 @@ def sdpa(
             return NotImplemented
         rows = broadcast_part(attn_mask, sharding, back, function)
         whole = [align(each, None, function) for each in (key, value)]
-        out = function(query, *whole, rows, **options)
+        out = _torch_sdpa(function, query, *whole, rows, **options)
         return mark(out, sharding.at(out.dim() + back))
     if not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
@@ -71,7 +72,24 @@ def sdpa(
     if whole_keys and rows_alike and not dropout_p and not is_causal:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet
     out = attend(*placed, *sides[2:], mask, dropout_p, is_causal, **options)
-    return mark(out, sharding.at(out.dim() - 2)) if lead is query else out
+    return mark(out, sharding.at(out.ndim - 2)) if lead is query else out
+
+
+def _torch_sdpa(
+    function: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if query.numel() and key.numel() and value.numel():
+        return function(query, key, value, mask, *args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's fused CPU kernel divides by zero
+        out = function(query, key, value, mask, *args, **kwargs)
+    # torch leaves the mask out of an empty result's graph, but all ranks need the same backward.
+    return out if mask is None or out.numel() else out + mask.sum()
 
 
 def attention(
@@ -133,7 +151,7 @@ def _sides(
     found: list[Any] = []
     for each in (query, key, value):
         found.append(each.sharding if isinstance(each, Sharded) else None)
-        if found[-1] is not None and found[-1].dim - each.dim() != back:
+        if found[-1] is not None and found[-1].dim - each.ndim != back:
             return None
     queries, keys = found[0], found[2] if found[1] is None else found[1]
     ranks = (keys if queries is None else queries).cp.size

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqweave.models.sharded import guards, runs
 from seqweave.models.sharded.rulebook import rule
+from seqweave.models.sharded.rules.metadata import repeats_last
 from seqweave.models.sharded.tensor import (
     Function,
     Sharded,
@@ -60,7 +61,7 @@ def masked_scatter(function: Function, tensor: Tensor, mask: Tensor, source: Ten
     features = tensor.size(-1)
     if isinstance(mask, Sharded) and mask.sharding.dim == mask.dim() - 1:
         return NotImplemented
-    if mask.size(-1) != 1 and not (mask.size(-1) == features and mask.stride(-1) == 0):
+    if mask.size(-1) != 1 and not (mask.size(-1) == features and repeats_last(mask)):
         return NotImplemented
     tokens = dispatch(Tensor.select, mask, -1, 0) if isinstance(mask, Sharded) else mask[..., 0]
     found = _picked(function, tensor, tokens)

@@ -12,7 +12,8 @@ from seqweave._compat import is_traced
 from seqweave.models.sharded import guards
 from seqweave.models.sharded.rulebook import Function
 from seqweave.models.sharded.sharding import Sharding
-from seqweave.models.sharded.tensor import Sharded, align, mark, take, whole_shape, whole_strides
+from seqweave.models.sharded.strides import whole_strides
+from seqweave.models.sharded.tensor import Sharded, align, mark, take, whole_shape
 
 _NUMBERS = int, float
 
@@ -107,7 +108,8 @@ def dropout(
     """Draws for the whole, so ranks get one device's mask and their generators stay in step."""
     if not training or p == 0:
         return tensor
-    kept = take(function(_whole_like(tensor).fill_(1), p, True), tensor.sharding).clone()
+    mode = (True, True) if inplace else (True,)  # on a GPU, the form in place draws other numbers
+    kept = take(function(_whole_like(tensor).fill_(1), p, *mode), tensor.sharding).clone()
     if inplace:
         guards.check_write(tensor)
     return mark(tensor.mul_(kept) if inplace else tensor * kept, tensor.sharding)
@@ -145,6 +147,14 @@ def on_last(function: Function, tensor: Any, *args: Any, features: int = 1, **kw
     return mark(function(tensor, *args, **kwargs), tensor.sharding)
 
 
+def linear(function: Function, tensor: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if type(tensor) is not Sharded or tensor.sharding.dim == tensor.ndim - 1:
+        return NotImplemented
+    if type(weight) is Sharded or type(bias) is Sharded or (bias is not None and bias.ndim > 1):
+        return NotImplemented
+    return mark(function(tensor, weight, bias), tensor.sharding)
+
+
 def normalization(
     function: Function, tensor: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
 ) -> Any:
@@ -164,8 +174,8 @@ def lookup(
     sparse: bool = False,
 ) -> Any:
     """An embedding, unless its options make rows depend on which other tokens are there."""
-    if max_norm is not None or scale_grad_by_freq or indices.is_floating_point():
-        return NotImplemented  # torch.embedding takes the table first
+    if max_norm is not None or scale_grad_by_freq:
+        return NotImplemented
     return on_last(function, indices, weight, padding_idx, features=0, sparse=sparse)
 
 
@@ -197,13 +207,6 @@ def along(position: int, default: int | None = None, across: Function | None = N
         return mark(result, sharding)
 
     return rule
-
-
-_along_first = along(0)
-
-
-def flip(function: Function, tensor: Tensor, *dims: Any, **kwargs: Any) -> Any:
-    return _along_first(function, tensor, *([dims] if len(dims) > 1 else dims), **kwargs)
 
 
 def dimensions(given: Any, ndim: int) -> list[int]:

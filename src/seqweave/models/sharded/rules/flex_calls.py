@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -64,10 +64,13 @@ def flex_attention(
     return to_tokens(out), AuxOutput(*[to_tokens(each) for each in extra])
 
 
-@host_rule(*[f"torch:{name}" for name in _compat.FLEX_LIST_FUNCTIONS])
-def block_lists(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """A `BlockMask` is being made from pooled queries. Its lists are short, so all get them."""
-    return function(*whole(args), **whole(kwargs))
+@host_rule(f"torch:{_compat.FLEX_FIRST_CHECK}")
+def out_of_reach(function: Function, *args: Any, **kwargs: Any) -> NoReturn:
+    """Shards get this far only in a call that the rule above has not caught."""
+    raise ValueError(
+        "this reference to flex_attention was taken where seqweave cannot see it; keep it in "
+        "the file of one of the model's modules, or import it after enable_parallelism"
+    )
 
 
 def _shares_heads(tensors: Sequence[Tensor], enable_gqa: bool) -> bool:

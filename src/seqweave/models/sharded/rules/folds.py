@@ -63,6 +63,6 @@ def regroup(function: Function, tensor: Sharded, *args: Any, **kwargs: Any) -> A
     rows = align(tensor, target, function)
     rows = rows if is_dynamo_compiling() else guards.versioned(rows)
     result = rows.reshape(resized(shape, new.dim, new.owned))
-    if not is_dynamo_compiling() and rows is not tensor:
+    if rows is not tensor:
         watch_moved(tensor, rows, target, result, shape)
     return mark(result, new)

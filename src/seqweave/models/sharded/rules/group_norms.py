@@ -28,8 +28,8 @@ def group_norm(
 ) -> Any:
     if not _fits(input, weight, bias) or num_groups < 1 or input.size(1) % num_groups:
         return NotImplemented
-    if input.sharding.dim == 0:
-        return locally(input, lambda rows: function(rows, num_groups, weight, bias, eps))
+    if input.sharding.dim == 0:  # the function itself refuses one row of one value for each group
+        return locally(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
     rows = _autocast(input)
     grouped = rows.unflatten(1, (num_groups, input.size(1) // num_groups))
     variance, mean = _moments(grouped, list(range(2, grouped.dim())), input.sharding)
@@ -104,7 +104,8 @@ def spread(root: bool) -> Function:
         if not tensor.is_floating_point() or freedom <= 0:
             return NotImplemented
         variance = _moments(tensor, dims, tensor.sharding)[0] * (count / freedom)
-        result = (variance.sqrt() if root else variance).to(tensor.dtype)
+        # Where all values are equal, `relu` keeps the root's infinite slope out of the gradient.
+        result = (variance.relu().sqrt() if root else variance).to(tensor.dtype)
         kept = [1 if n in dims else size for n, size in enumerate(tensor.shape)]
         return result.reshape(kept) if keepdim else result
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from seqweave import _compat
 from seqweave.attention import attention
 from seqweave.masks.mask import Mask
 from seqweave.models import hooks
@@ -74,7 +75,9 @@ class _OwnRows(TorchFunctionMode):
 
 
 @host_rule("transformers:prepare_indexer_keys", "transformers:prepare_compression_groups")
-def all_keys(function: Function, *args: Any, **kwargs: Any) -> Any:
+@host_rule(*[f"torch:{name}" for name in _compat.FLEX_LIST_FUNCTIONS])
+def on_wholes(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """An indexer's keys are narrow and a `BlockMask`'s lists are short, so all ranks get them."""
     return function(*whole(args), **whole(kwargs))
 
 
@@ -93,17 +96,6 @@ def attention_mask(
         return NotImplemented
     mask = function(config, topk_indices, *args, **kwargs)
     return None if mask is None else _same_rows(mask, topk_indices)
-
-
-@rule("searchsorted")
-def searchsorted(function: Function, sorted_sequence: Tensor, values: Any, **options: Any) -> Any:
-    if isinstance(sorted_sequence, Sharded) or not isinstance(values, Sharded):
-        return NotImplemented
-    if "sorter" in options or (
-        sorted_sequence.dim() > 1 and values.sharding.dim < values.dim() - 1
-    ):
-        return NotImplemented
-    return mark(function(sorted_sequence, values, **options), values.sharding)
 
 
 @rule("cumsum_")

@@ -37,7 +37,7 @@ def new_empty(function: Function, like: Sharded, *sizes: Any, **options: Any) ->
 @rule("cat")
 def append(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """Every rank has computed the new tokens, and one keeps them."""
-    if len(tensors) != 2 or not isinstance(tensors[0], Sharded) or type(tensors[1]) is not Tensor:
+    if len(tensors) != 2 or type(tensors[0]) is not Sharded or type(tensors[1]) is not Tensor:
         return NotImplemented
     (past, new), sharding = tensors, tensors[0].sharding
     along_tokens = dim in (sharding.dim, sharding.dim - past.dim()) and new.dim() == past.dim()

@@ -35,6 +35,7 @@ def class_loss(
         return NotImplemented
     sharding = scores.sharding.at(max(scores.sharding.dim - 1, 0))
     own = align(target, sharding if numbered else scores.sharding, function)
+    own = own.long() if own.dtype == torch.uint8 else own  # or it would index as a mask
     losses = function(scores, own, weight, ignore_index=ignore_index, reduction="none", **smoothing)
     if reduction == "none":
         return mark(losses, sharding)
@@ -44,5 +45,5 @@ def class_loss(
     if numbered and weight is not None:
         counts = counts * weight[own * counts]
     sums = torch.stack([losses.sum(dtype=exact), counts.sum(dtype=exact)])
-    total, count = sum_over_ranks(sums, sharding)
-    return (total / count if reduction == "mean" else total).to(losses.dtype)
+    sums = sum_over_ranks(sums, sharding)
+    return (sums[0] / (sums[1] if reduction == "mean" else 1)).to(losses.dtype)

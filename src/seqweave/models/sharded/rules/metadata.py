@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import traceback
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from seqweave.models.sharded.rulebook import Function
-from seqweave.models.sharded.tensor import (
-    Sharded,
-    mark,
-    name_of,
-    on_plain_shards,
-    whole_shape,
-    whole_strides,
-)
+from seqweave.models.sharded.strides import in_memory, whole_strides
+from seqweave.models.sharded.tensor import Sharded, mark, name_of, on_plain_shards, whole_shape
 
 
 class NeedsMemoryError(ValueError):
@@ -28,15 +21,8 @@ def of_shard(function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def is_nested(function: Function, tensor: Tensor) -> bool:
-    """The first thing that `flex_attention` asks, where its own rule has not caught it."""
-    frames = () if torch.compiler.is_compiling() else traceback.walk_stack(None)
-    if any(frame.f_code.co_name == "flex_attention" for frame, _ in frames):
-        raise ValueError(
-            "this reference to flex_attention was taken where seqweave cannot see it; keep it in "
-            "the file of one of the model's modules, or import it after enable_parallelism"
-        )
-    return function(tensor)
+def new_tensor(function: Function, like: Sharded, data: Any, **options: Any) -> Any:
+    return NotImplemented if isinstance(data, Sharded) else function(like, data, **options)
 
 
 def unlike(function: Function, tensor: Tensor, other: Any) -> Any:
@@ -55,9 +41,19 @@ def stride(function: Function, tensor: Sharded, dim: int | None = None) -> Any:
     return whole_strides(tensor) if dim is None else whole_strides(tensor)[dim]
 
 
+def is_contiguous(function: Function, tensor: Sharded, **options: Any) -> bool:
+    return function(in_memory(tensor), **options)
+
+
+def repeats_last(tensor: Tensor) -> bool:
+    """Whether it was expanded along its last dimension. An empty shard's strides cannot tell."""
+    unsure = isinstance(tensor, Sharded) and 0 in tensor.sharding.layout.sizes
+    return not unsure and tensor.stride(-1) == 0
+
+
 def as_strided(function: Function, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
-    """The gathered tensor is contiguous, so strides mean the same only if the shard is too."""
-    return NotImplemented if tensor.is_contiguous() else refuse(function)
+    """The gathered tensor is contiguous, so strides mean the same only if the whole was too."""
+    return NotImplemented if is_contiguous(Tensor.is_contiguous, tensor) else refuse(function)
 
 
 def memory(function: Function, tensor: Tensor) -> NoReturn:
@@ -87,7 +83,8 @@ def deep_copy(function: Function, tensor: Sharded, memo: dict[int, Any]) -> Any:
 
 def backward(function: Function, *args: Any, **kwargs: Any) -> Any:
     """A reentrant checkpoint starts a backward pass from shards, with the shards' gradients."""
-    tensors, gradients = args[0], kwargs.get("grad_tensors")
+    given = args[0], kwargs.get("grad_tensors", kwargs.get("gradient"))
+    tensors, gradients = ([each] if isinstance(each, Tensor) else each for each in given)
     if not isinstance(tensors, (list, tuple)) or not isinstance(gradients, (list, tuple)):
         return NotImplemented
     for tensor, gradient in zip(tensors, gradients, strict=True):

@@ -14,6 +14,7 @@ from seqweave import _compat
 from seqweave.halo import fetch_index
 from seqweave.models.sharded import guards
 from seqweave.models.sharded.rulebook import Function, rule
+from seqweave.models.sharded.rules.metadata import repeats_last
 from seqweave.models.sharded.sharding import Sharding
 from seqweave.models.sharded.tensor import (
     Sharded,
@@ -61,8 +62,11 @@ def index_copy(function: Function, tensor: Tensor, dim: int, index: Tensor, sour
     if not _along_tokens(tensor, dim) or not _is_vector(index):
         return NotImplemented
     assert isinstance(tensor, Sharded)
-    restored = _restored(tensor, index, source)
-    return NotImplemented if restored is None else mark(restored, tensor.sharding)
+    if (restored := _restored(tensor, index, source)) is None:
+        return NotImplemented
+    if tensor.requires_grad:  # its gradient is zeros, which DDP tells from none
+        restored = tensor.clone().copy_(restored)
+    return mark(restored, tensor.sharding)
 
 
 @rule("gather")
@@ -73,7 +77,7 @@ def gather_tokens(function: Function, tensor: Tensor, dim: int, index: Tensor) -
     assert isinstance(tensor, Sharded)
     old, cp, features = tensor.sharding, tensor.sharding.cp, tensor.size(-1)
     same_shape = whole_shape(index) == whole_shape(tensor)
-    if not same_shape or old.dim == tensor.dim() - 1 or index.stride(-1) != 0:
+    if not same_shape or old.dim == tensor.dim() - 1 or not repeats_last(index):
         return NotImplemented
     order = index[..., :1]
     order = whole(mark(order, index.sharding)) if isinstance(index, Sharded) else order

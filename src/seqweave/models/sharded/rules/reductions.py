@@ -35,18 +35,13 @@ def total(
     dtype: torch.dtype | None = None,
     divisor: int = 1,
 ) -> Any:
-    if not (dtype or tensor.dtype).is_floating_point:
-        if divisor != 1:
-            return NotImplemented
-        return sum_over_ranks(tensor.sum(dims, keepdim, dtype=dtype), tensor.sharding)
-    exact = torch.promote_types(dtype or tensor.dtype, torch.float32)
+    kind = function(tensor.new_empty(0, 1), 1, dtype=dtype).dtype  # autocast may widen it
+    exact = torch.promote_types(kind, torch.float32) if kind.is_floating_point else kind
     result = sum_over_ranks(tensor.sum(dims, keepdim, dtype=exact), tensor.sharding)
-    return (result / divisor).to(dtype or tensor.dtype)
+    return (result if divisor == 1 else result / divisor).to(kind)
 
 
 def mean(function: Function, tensor: Sharded, dims: list[int], *args: Any, **kwargs: Any) -> Any:
-    if not tensor.is_floating_point():
-        return NotImplemented
     count = math.prod([whole_shape(tensor)[dim] for dim in dims])
     return total(function, tensor, dims, *args, **kwargs, divisor=count)
 
@@ -72,7 +67,8 @@ def extreme(
     result = reduce(of_each_rank(reduce(values, dims, True), sharding), 0)
     if tensor.requires_grad and torch.is_grad_enabled():
         ties = tensor == result
-        zeros = torch.where(ties & result.isfinite(), tensor - result, 0).sum(dims, True)
+        # These carry the gradient, and add nothing: they are zeros, or the result's own infinity.
+        zeros = torch.where(ties, tensor - result.nan_to_num(0, 0, 0), 0).sum(dims, True)
         count = sum_over_ranks(ties.sum(dims, True), sharding).clamp(min=1)
         result = result + sum_over_ranks(zeros, sharding) / count
     return result if keepdim else result.squeeze(tuple(dims))

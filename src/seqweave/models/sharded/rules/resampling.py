@@ -17,6 +17,7 @@ from seqweave.models.sharded.rules.stretches import (
     per_axis,
     rescaled,
     rows_of,
+    with_zeros,
 )
 from seqweave.models.sharded.tensor import Sharded, dispatch, resized
 
@@ -103,6 +104,8 @@ def interpolate(
         centres = torch.arange(start, stop, device=rows.device).to(exact) * slope + offset
         first = centres.floor().long() - radius
         sources = (first + (residues - first) % taps).clamp(low, high - 1) - low
+        # A tap with no weight reads zeros, since an infinity in its own row would give NaN.
+        rows, sources = with_zeros(rows, old.dim, 1), sources.masked_fill(weights == 0, high - low)
         shape = resized([1] * rows.dim(), old.dim, stop - start)
         total = rows.index_select(old.dim, sources[0]) * weights[0].view(shape)
         for tap in range(1, taps):

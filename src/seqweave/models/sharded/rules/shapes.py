@@ -13,6 +13,7 @@ from seqweave.models.sharded import runs
 from seqweave.models.sharded.rulebook import Function
 from seqweave.models.sharded.rules.elementwise import in_place
 from seqweave.models.sharded.sharding import Part
+from seqweave.models.sharded.strides import hides_gaps, in_memory, note_slice, reshape_copies
 from seqweave.models.sharded.tensor import (
     Sharded,
     align,
@@ -35,7 +36,19 @@ def reshape(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> An
         if is_traced() and not runs.is_static(tensor.sharding.length):
             return gather_first(function, (tensor, *args), kwargs)
         return NotImplemented
-    return mark(tensor.reshape(resized(target.shape, new.dim, new.owned)), new)
+    result, old = tensor.reshape(resized(target.shape, new.dim, new.owned)), tensor.sharding
+    unsure = is_traced() or old.owned < 2 or old.owners.cut_from  # as in `contiguous`
+    if unsure and hides_gaps(tensor, result) and reshape_copies(tensor, target.shape):
+        result = result.clone()
+    return mark(result, new)
+
+
+def contiguous(function: Function, tensor: Sharded, **options: Any) -> Any:
+    result, own = function(tensor, **options), tensor.sharding
+    unsure = is_traced() or own.owned < 2 or own.owners.cut_from  # spares the usual case a call
+    if unsure and hides_gaps(tensor, result) and not in_memory(tensor).is_contiguous(**options):
+        result = tensor.clone(memory_format=options.get("memory_format", torch.contiguous_format))
+    return mark(result, own)
 
 
 def transpose(function: Function, tensor: Sharded, dim0: int, dim1: int) -> Any:
@@ -94,7 +107,7 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 def _lead(tensors: Sequence[Tensor]) -> Sharded:
     for each in tensors:
-        if isinstance(each, Sharded):
+        if type(each) is Sharded:
             return each
     raise TypeError("no tensor of the list is sharded")
 
@@ -114,7 +127,7 @@ def _aligned(function: Function, tensors: Sequence[Tensor], lead: Sharded) -> li
     for index, each in enumerate(tensors):
         if each.ndim != lead.ndim:
             return []
-        if not isinstance(each, Sharded) or each.sharding is not sharding:
+        if type(each) is not Sharded or each.sharding is not sharding:
             if whole_shape(each)[sharding.dim] != sharding.length:
                 return []
             shards[index] = align(each, sharding, function)
@@ -151,7 +164,10 @@ def _cut(tensor: Sharded, start: int, stop: int) -> Any:
     if found is None:
         return NotImplemented
     new, row = found
-    return mark(tensor.narrow(old.dim, row, new.owned), new)
+    piece = mark(tensor.narrow(old.dim, row, new.owned), new)
+    if new is not old and new.length != 0:
+        note_slice(piece)
+    return piece
 
 
 def last_features(function: Function, tensor: Tensor, index: Any) -> Any:

@@ -77,9 +77,8 @@ def roll(function: Function, tensor: Sharded, shifts: Any, dims: Any = ()) -> An
 @rule("flip")
 def flip(function: Function, tensor: Sharded, *args: Any, dims: Any = ()) -> Any:
     old, dims = tensor.sharding, [dim for each in (*args, dims) for dim in _listed(each)]
-    if old.dim not in dims and old.dim - tensor.dim() not in dims:
-        return NotImplemented
-    return mark(function(tensor, dims), old.over(readable(old)[::-1]))
+    along = old.dim in dims or old.dim - tensor.dim() in dims
+    return mark(function(tensor, dims), old.over(readable(old)[::-1]) if along else old)
 
 
 @rule("repeat_interleave")

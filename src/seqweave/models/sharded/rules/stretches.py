@@ -75,7 +75,7 @@ def by_stretches(
     own = [(start, stop) for owner, start, stop in spans(new) if owner == rank]
     if not own:
         low, high = needs(0, 1)
-        return mark(compute(_filled(rows, dim, high - low), 0, 1).narrow(dim, 0, 0), new)
+        return mark(compute(with_zeros(rows, dim, high - low), 0, 1).narrow(dim, 0, 0), new)
     if len(own) == 1:
         return mark(compute(rows, *own[0]), new)
     stretches = rows.split([high - low for low, high in [needs(*span) for span in own]], dim)
@@ -89,17 +89,17 @@ def locally(tensor: Sharded, compute: Callable[[Tensor], Any], new: Sharding | N
     if new.owned:
         return mark(compute(tensor), new)
     least = -(-tensor.sharding.length // new.length)
-    return mark(compute(_filled(tensor, new.dim, least)).narrow(new.dim, 0, 0), new)
+    return mark(compute(with_zeros(tensor, new.dim, least)).narrow(new.dim, 0, 0), new)
 
 
-def _filled(empty: Tensor, dim: int, count: int) -> Tensor:
-    """A rank with no rows computes on zeros, so that its backward takes the others' path."""
-    return torch.cat([empty, empty.new_zeros(resized(empty.shape, dim, count))], dim)
+def with_zeros(rows: Tensor, dim: int, count: int) -> Tensor:
+    """A rank with no rows computes on these, so that its backward takes the others' path."""
+    return torch.cat([rows, rows.new_zeros(resized(rows.shape, dim, count))], dim)
 
 
 def rows_of(tensor: Tensor, dim: int, start: int, count: int) -> Tensor:
-    """`narrow`, whose backward would copy even if nothing is cut."""
-    return tensor if count == tensor.size(dim) else tensor.narrow(dim, start, count)
+    """Dense as the whole result is, so that every view of that is a view of these too."""
+    return tensor if count == tensor.size(dim) else tensor.narrow(dim, start, count).clone()
 
 
 def per_axis(value: Any, axes: int) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from seqweave import _compat
 from seqweave.attention import attention
 from seqweave.models.sharded.rulebook import Function, rule
 from seqweave.models.sharded.rules import (
@@ -35,14 +36,15 @@ TABLE: list[tuple[Function, str]] = [
     (elementwise.in_place, " ".join(f"{name}_" for name in _ARITHMETIC.split())),
     (elementwise.in_place, "copy_ fill_ zero_ __iand__ __ior__"),
     (elementwise.convert, "bfloat16 bool double float half int long cpu cuda to type type_as"),
-    (elementwise.convert, "clone contiguous data detach empty_like full_like ones_like zeros_like"),
+    (elementwise.convert, "clone data detach empty_like full_like ones_like zeros_like"),
+    (shapes.contiguous, "contiguous"),
     (elementwise.dropout, "dropout"),
     (elementwise.random_like, "rand_like randn_like"),
     (elementwise.random_fill, "normal_ uniform_"),
-    (elementwise.lookup, "embedding"),
-    (elementwise.flip, "flip"),
+    (elementwise.lookup, "nn.functional.embedding"),
     (partial(elementwise.on_last, features=0), "view_as_real"),
-    (elementwise.on_last, "linear view_as_complex"),
+    (elementwise.on_last, "view_as_complex"),
+    (elementwise.linear, "linear"),
     (elementwise.normalization, "layer_norm rms_norm"),
     (along(0), "argmax argmin cumsum index_select log_softmax logsumexp prod softmax std var"),
     (along(0, across=reductions.total), "sum"),
@@ -75,17 +77,18 @@ TABLE: list[tuple[Function, str]] = [
     (metadata.shape, "shape size"),
     (dry_run, "__len__ nelement numel"),
     (metadata.stride, "stride"),
+    (metadata.is_contiguous, "is_contiguous"),
     (metadata.as_strided, "as_strided"),
     (metadata.of_shard, "device dim dtype element_size get_device layout ndim ndimension __hash__"),
-    (metadata.of_shard, "is_complex is_contiguous is_cpu is_cuda is_floating_point is_inference"),
-    (metadata.of_shard, "is_meta is_sparse"),
-    (metadata.is_nested, "is_nested"),
-    (metadata.of_shard, "new_empty new_full new_ones new_tensor new_zeros"),
-    (metadata.of_shard, "_base _version grad grad_fn is_leaf output_nr register_hook"),
+    (metadata.of_shard, "is_complex is_cpu is_cuda is_floating_point is_inference"),
+    (metadata.of_shard, "is_meta is_nested is_sparse"),
+    (metadata.of_shard, "new_empty new_full new_ones new_zeros"),
+    (metadata.new_tensor, "new_tensor"),
+    (metadata.of_shard, f"{_compat.TENSOR_HISTORY} grad grad_fn is_leaf output_nr register_hook"),
     (metadata.of_shard, "requires_grad requires_grad= requires_grad_ retain_grad"),
     (metadata.describe, "__format__ __repr__"),
     (metadata.deep_copy, "__deepcopy__"),
-    (metadata.backward, "autograd.backward"),
+    (metadata.backward, "autograd.backward backward"),
     (metadata.memory, "data_ptr untyped_storage"),
     (metadata.refuse, "autograd.grad data="),
 ]

@@ -191,8 +191,8 @@ def pooling(axes: int, maximum: bool) -> Function:
             length += 1
 
         def needs(start: int, stop: int) -> tuple[int, int]:
-            high = min(max((stop - 1) * step - pad + reach + 1, 1), old.length)
             # torch refuses an input that is shorter than the kernel.
+            high = min(max((stop - 1) * step - pad, 0) + reach + 1, old.length)
             return max(min(start * step - pad, high - reach - 1), 0) // step * step, high
 
         def compute(rows: Tensor, start: int, stop: int) -> Tensor:

@@ -76,3 +76,14 @@ def test_documents_and_padding_follow_one_process(model_type):
             assert_close(parallel.eval()(**inputs).logits, alone.eval()(**inputs).logits, **CLOSE)
         ids, mask = (padded()[name][:, :19] for name in ("input_ids", "attention_mask"))
         assert_same_generation(alone, parallel, ids, attention_mask=mask)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_patched_flash_function_is_not_replaced():
+    def sharper(query, key, value, *_, **__):
+        return flash(2 * query, key, value, causal=True)
+
+    name = "transformers.integrations.flash_attention._flash_attention_forward"
+    with flash_pair("llama") as models, mock.patch(name, sharper):
+        assert_same_step(*models, packed())

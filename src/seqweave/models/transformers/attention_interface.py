@@ -12,18 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from transformers.integrations import flash_attention
 from transformers.integrations.flash_attention import flash_attention_forward, get_target_dtype
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import AttentionInterface
 
+from seqweave._compat import BUILTIN_SDPA
 from seqweave.masks.mask import Causal, Documents, KeyPadding, Mask, SlidingWindow
 from seqweave.models.sharded.tensor import Sharded
 from seqweave.models.transformers import heads_first
 from seqweave.models.transformers.eager_probe import eager_options
 from seqweave.models.transformers.host_copies import on_host
-from seqweave.models.transformers.lazy_mask import LazyMask
+from seqweave.models.transformers.lazy_mask import LazyMask, MaskContents, lazy_mask
 from seqweave.models.transformers.mask_functions import both, documents, holds
+from seqweave.models.transformers.stock import if_stock, is_stock
 
 _FLASH_BACKENDS = {
     "flash_attention_2": "flash",
@@ -34,6 +38,9 @@ _FLASH_BACKENDS = {
     "kernels-community/vllm-flash-attn3": "flash_3_hub",
     "kernels-community/flash-attn4": "flash_4_hub",
 }
+_SDPA, _FLASH, _FLEX = if_stock(
+    sdpa_attention_forward, flash_attention_forward, flex_attention_forward
+)
 _CAUSAL = Causal()
 _get_interface = AttentionInterface.get_interface
 
@@ -50,10 +57,22 @@ def _attention_forward(function: Any, name: str, /, *args: Any, **options: Any) 
         if len(args) == 5 and heads_first.tokens_are_sharded(*args[1:4]):
             out = _fused(function, name, *args, options)
             if out is not None:
-                return out, None
+                is_eager = not (function is _SDPA or function is _FLASH or function is _FLEX)
+                return out, _lazy_weights(function, args, options) if is_eager else None
     if function is flex_attention_forward:
         args = tuple(each.contents.built() if isinstance(each, LazyMask) else each for each in args)
     return function(*args, **options)
+
+
+def _lazy_weights(function: Any, args: Any, options: dict[str, Any]) -> Tensor:
+    """An eager function also gives its weights, which a hook or a changed layer may read."""
+    query, key = args[1:3]
+    contents = MaskContents(None, False, partial(_weights, function, args, options))
+    return lazy_mask((*query.shape[:3], key.size(2)), query.dtype, query.device, contents)
+
+
+def _weights(function: Any, args: Any, options: dict[str, Any]) -> Tensor:
+    return function(*args, **options)[1]
 
 
 def _fused(
@@ -75,19 +94,20 @@ def _fused(
     softcap, sinks = options.get("softcap"), options.get("s_aux")
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
-    if function is flash_attention_forward:
+    if function is _FLASH:
         return _flash(name, module, query, key, value, mask, causal, options)
     intact = isinstance(mask, LazyMask) and mask.contents.is_intact()
     structure = mask.contents.structure if intact else mask
     if not (intact or mask is None or _is_constant_bias(mask, function)):
         return None
-    if function is sdpa_attention_forward:
-        if softcap is not None:  # which transformers refuses
+    if function is _SDPA:
+        # transformers refuses a softcap, and calls whatever the user has put in SDPA's place.
+        if softcap is not None or functional.scaled_dot_product_attention is not BUILTIN_SDPA:
             return None
         if mask is None and causal and (queries := query.size(2)) > 1:
             return attend(_CAUSAL) if queries == key.size(2) else None
         return attend(structure)
-    if function is flex_attention_forward:
+    if function is _FLEX:
         if not isinstance(structure, Mask) or options.get("dropout"):
             return None
         return attend(structure, "flex", softcap=softcap, sinks=sinks)
@@ -97,7 +117,7 @@ def _fused(
 def _is_constant_bias(mask: Any, function: Any) -> bool:
     if type(mask) is not Tensor or mask.requires_grad:
         return False
-    return mask.is_floating_point() or function is sdpa_attention_forward
+    return mask.is_floating_point() or function is _SDPA
 
 
 def _eager(
@@ -141,7 +161,7 @@ def _flash(
     window, positions = options.get("sliding_window"), options.get("position_ids")
     lengths: list[Any] = [options.get(each) for each in ("cu_seq_lens_q", "cu_seq_lens_k")]
     longest = [options.get(each) for each in ("max_length_q", "max_length_k")]
-    if isinstance(window, tuple):
+    if isinstance(window, tuple) or not is_stock(flash_attention._flash_attention_forward):
         return None
     mask: Mask | None = _CAUSAL if causal else None
     if window is not None and keys > window:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from seqweave._compat import assume_constant_result
+from seqweave.models.transformers.stock import is_stock
 
 _STANDARD = 5  # module, query, key, value, mask
 
@@ -25,7 +26,7 @@ def eager_options(function: Callable[..., Any]) -> tuple[str, ...] | None:
 @functools.cache
 def _probed(function: Any) -> tuple[str, ...] | None:
     # A probe sees a few tokens, so it could miss what a user's function does to many.
-    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+    if not is_stock(function):
         return None
     # In a new thread no mode, autocast or checkpoint sees these operations.
     with ThreadPoolExecutor(1) as thread:

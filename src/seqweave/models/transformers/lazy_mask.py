@@ -32,11 +32,14 @@ _QUESTIONS = frozenset(
 
 
 class MaskContents:
-    """What a lazy mask stands for. A blind row is one that may see no key."""
+    """What a lazy mask stands for. A blind row is one that may see no key.
+
+    Without a structure it is just a tensor that is built late, as attention weights are.
+    """
 
     def __init__(
         self,
-        structure: Mask,
+        structure: Mask | None,
         has_blind_rows: bool,
         build: Callable[[], Any],
         source: MaskContents | None = None,
@@ -58,6 +61,7 @@ class MaskContents:
         unchanged = self._built is None or (
             self._version is not None and self._version == _compat.version(self._built)
         )
+        unchanged = unchanged and self.structure is not None
         return unchanged and (self._source is None or self._source.is_intact())
 
     def after(self, function: Any, args: Any, kwargs: dict[str, Any]) -> MaskContents:
@@ -111,6 +115,8 @@ def _is_question(function: Any) -> bool:
 
 def _still_lazy(function: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """For a move, a cast among floats, or the last rows: what wrappers and decoders ask."""
+    if (structure := mask.contents.structure) is None:
+        return None
     shape, like = list(mask.shape), torch.zeros((), dtype=mask.dtype, device=mask.device)
     if function is Tensor.to or function is Tensor.detach or function is Tensor.contiguous:
         like = function(like, *args, **kwargs)
@@ -119,7 +125,6 @@ def _still_lazy(function: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]
     elif function is Tensor.__getitem__:
         if (rows := _last_rows(args[0], shape)) is None:
             return None
-        structure = mask.contents.structure
         if rows != shape[2] and structure.structure().spec != structure.spec:
             return None  # a function counts rows from the first
         shape[2] = rows

@@ -1,6 +1,6 @@
 """Every private name of torch that seqweave uses.
 
-Each is in torch 2.11 to 2.13, unless its comment says otherwise. Importing this module does not
+Each is in torch 2.11 to 2.14, unless its comment says otherwise. Importing this module does not
 import the compiler, which takes seconds: the functions that need it reach it when they are called.
 """
 
@@ -118,11 +118,34 @@ current_functorch_transform = retrieve_current_functorch_interpreter
 unwrap_for_grad = torch._C._functorch._unwrap_for_grad
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
+# Where each transform of `torch.func` takes its function, then its tensors. The others use these.
+FUNC_TRANSFORMS = {
+    "vmap": (torch._functorch.apis, "vmap_impl"),
+    "grad": (torch._functorch.eager_transforms, "grad_and_value_impl"),
+    "vjp": (torch._functorch.eager_transforms, "_vjp_with_argnums"),
+    "jvp": (torch._functorch.eager_transforms, "_jvp_with_argnums"),
+}
 
-# `Function.apply` ends in this class's `apply`, even where a caller has kept the bound method.
+# `Function.apply` ends in this class's `apply`, even where a caller has kept the bound method,
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
-# The name, in `torch.utils.checkpoint`, of what saves a non-reentrant checkpoint's arguments.
-CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+APPLY_IS_BUILT_IN = torch.__version__ >= "2.14"  # until it became that method's C++ itself
+
+
+def change_checkpoints(change: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """A non-reentrant checkpoint will replay the body, and save the arguments, that this gives."""
+    names = vars(torch.utils.checkpoint)
+    name = "_checkpoint_without_reentrant_generator" + "_impl" * (torch.__version__ >= "2.14")
+    start = names[name]
+
+    def from_tuple(body: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        body, args = change(body, args)
+        return start(body, tuple(args), *rest, **options)
+
+    def from_arguments(body: Any, *args: Any, **kwargs: Any) -> Any:
+        body, args = change(body, args)
+        return start(body, *args, **kwargs)
+
+    names[name] = from_tuple if name.endswith("_impl") else from_arguments
 
 
 def forward_ad_level() -> int:

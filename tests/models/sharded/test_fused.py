@@ -1,7 +1,10 @@
 """Code that seqweave cannot see into."""
 
+import collections
 import copy
 import ctypes
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +79,7 @@ MIXING = {
     "largest value": lambda x, w: x / x.abs().max(),
     "length": lambda x, w: x / x.size(1),
     "position": lambda x, w: x * table(x),
+    "outliers": lambda x, w: x * (1 + (x.abs() > 40).any(1, keepdim=True)),
     "late position": lambda x, w: x * (1 + (torch.arange(x.size(1)) > 7))[:, None],
 }
 
@@ -153,22 +157,165 @@ def test_a_module_that_launches_a_kernel_itself(backwards):
         assert len(check(after(Raw(backwards)), tokens(LENGTH), share=None)) == backwards
 
 
+def test_a_module_that_has_written_to_its_input_is_not_run_again():
+    class Scaled(Raw):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    with torch.inference_mode():
+        (warning,) = check(after(Scaled(backwards=False)), tokens(LENGTH), share=None)
+    assert "for Block in" in warning  # whose own input is still as it was
+
+
+def softened(x):
+    return x.tanh()
+
+
+def centred(x):
+    return x - x.mean(1, keepdim=True)
+
+
+def test_torchscript_and_transforms_get_the_whole_unless_they_are_token_wise():
+    def total(x):
+        return centred(x).sin().sum()
+
+    script, module = torch.jit.script(softened), torch.jit.trace(nn.Softmax(1), tokens())
+    assert check(after(lambda x: script(x)), tokens(LENGTH), share=None) == []
+    script = torch.jit.script(centred)
+    for function in (
+        lambda x: script(x),
+        lambda x: module(x),
+        torch.vmap(lambda row: row.roll(1, 0)),
+        torch.func.grad(total),
+        lambda x: torch.func.vjp(centred, x)[0],
+        lambda x: torch.func.jvp(centred, (x,), (x,))[1],
+    ):
+        assert len(check(after(function), tokens(LENGTH), share=None)) == 1
+    sw.enable_parallelism(net := after(lambda x: torch.vmap(lambda n: n * x)(torch.ones(2))[0]))
+    with pytest.raises(ValueError, match="under vmap"):
+        net(tokens(LENGTH))
+
+
 class CountingExperts(nn.Module):
-    def __init__(self):
+    def __init__(self, count):
         super().__init__()
         self.register_buffer("load", torch.zeros(()))
+        self.total, self.log, self.count = torch.zeros(()), [], count
 
     def forward(self, x):
-        self.load += x.detach().square().mean()
+        self.count(self, x.detach().square().mean())
         return x
 
 
 def test_a_module_that_keeps_statistics_keeps_one_processs():
-    net, x = after(CountingExperts()), tokens(LENGTH)
-    single = copy.deepcopy(net)
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    for count in (
+        lambda experts, value: experts.load.add_(value),
+        lambda experts, value: experts.total.add_(value),
+        lambda experts, value: experts.log.append(value),
+        lambda experts, value: vars(experts).setdefault("first", value),
+    ):
+        net, x = after(CountingExperts(count)), tokens(LENGTH)
+        single = copy.deepcopy(net)
+        add_hook_to_module(net.blocks[0].after, ModelHook())  # as offloading does
+        sw.enable_parallelism(net)
+        net(x), single(x)
+        kept = [each.blocks[0].after for each in (net, single)]
+        torch.testing.assert_close(*[(e.load, e.total, e.log, vars(e).get("first")) for e in kept])
+
+
+class ShiftingExperts(nn.Module):
+    def __init__(self, index):
+        super().__init__()
+        self.index, self.share = index, 1.0
+
+    def forward(self, x):
+        return x + self.share * x.roll(self.index % 2, 1)
+
+
+def test_a_verdict_holds_for_one_module_and_its_settings():
+    indices = iter([2, 3])
+    check(Net(lambda: Block(after=ShiftingExperts(next(indices)))), tokens(LENGTH), share=None)
+
+    net, x = after(experts := ShiftingExperts(1)), tokens(LENGTH)
+    expected = net(x)
     sw.enable_parallelism(net)
-    net(x), single(x)
-    torch.testing.assert_close(net.blocks[0].after.load, single.blocks[0].after.load)
+    experts.share = 0.0
+    net(x)
+    experts.share = 1.0
+    torch.testing.assert_close(net(x), expected)
+    experts.share = 0.5
+    net(x)
+    experts.share = 0.4  # the same kind of number
+    with mock.patch("seqweave.models.sharded.probe.result_dims", side_effect=AssertionError):
+        net(x)
+
+
+class Recomputed(torch.autograd.Function):
+    """Its backward calls `backward`, as tiled layers and offloading checkpoints do."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            torch.autograd.backward(ctx.function(ctx.x.requires_grad_()), grad)
+        return None, ctx.x.grad
+
+
+def test_a_verdict_holds_for_one_kind_of_arguments():
+    taps = fused(lambda x, w: sum(x.roll(i, 1) * each for i, each in enumerate(w))).apply
+    for call in (
+        lambda x: taps(taps(x, torch.ones(1)), torch.ones(3)),
+        lambda x: Recomputed.apply(lambda x: x.roll(1, 1), Recomputed.apply(lambda x: -x, x)),
+    ):
+        assert len(check(after(call), tokens(LENGTH), share=None)) == 1
+
+
+class Tiled(nn.Linear):
+    def forward(self, x):
+        return Recomputed.apply(super().forward, x)
+
+
+def test_a_probe_adds_nothing_to_the_gradients():
+    assert check(after(Tiled(WIDTH, WIDTH)), tokens(LENGTH), share=None) == []
+
+
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_checkpoint_of_the_users_own():
+    check(Net(call=Recomputed.apply), tokens(LENGTH), share=None)
+
+
+def test_a_mean_is_trusted_only_once_it_has_shown_which_labels_count():
+    scored = torch.ones(2, LENGTH, dtype=torch.long)
+    padded, prompted = (scored.index_fill(1, torch.arange(14), each) for each in (0, -100))
+    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels, ignore_index=0)).apply
+    check(after(lambda x: x + loss(x, scored) + loss(x, padded)), tokens(LENGTH), share=None)
+    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels)).apply
+    assert check(after(lambda x: x + loss(x, prompted)), tokens(LENGTH), share=None) == []
+
+
+class Experts(nn.Module):
+    def forward(self, x):
+        return x, int((x > 0).sum())
+
+
+def test_a_number_among_the_results_is_the_wholes():
+    net = Net(lambda: Block(after=Experts()), lambda block, x: torch.div(*block(x)))
+    check(net, tokens(LENGTH), share=None)
+
+
+def test_a_mapping_among_the_arguments_is_left_as_it_was():
+    def call(kind, x):
+        given = kind(x=x)
+        return sw.token_wise(lambda given: given["x"] * 2)(given) + given["x"]
+
+    for kind in (collections.OrderedDict, collections.UserDict):
+        assert check(after(partial(call, kind)), tokens(LENGTH), share=None) == []
 
 
 def test_a_custom_op_is_probed():

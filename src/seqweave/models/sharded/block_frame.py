@@ -14,7 +14,7 @@ from seqweave import scope
 from seqweave.layouts.layout import Layout
 from seqweave.models import inputs
 from seqweave.models.frames import CallArguments, Frame
-from seqweave.models.sharded import blocks, probe
+from seqweave.models.sharded import blocks, isolation
 from seqweave.models.sharded.nested import replace
 from seqweave.models.sharded.tensor import Sharded, as_shards, gather, version
 from seqweave.scope import Scope
@@ -51,7 +51,7 @@ class BlockFrame(Frame):
     def enter(self, module: nn.Module, arguments: CallArguments) -> tuple[Scope, Any]:
         inside = scope.state.scope._replace(layer=self.layer)
         entrances: list[_Entrance] = []
-        if not self.shards or probe.is_running():
+        if not self.shards or isolation.is_probing():
             return inside, entrances
         given = inputs.by_name(self.names, *arguments)
         ordered = [given[name] for name in self.names if name in given]

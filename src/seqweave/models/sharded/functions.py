@@ -1,7 +1,8 @@
 """Catch the calls that never reach `__torch_function__`.
 
-They are `autograd.Function`s, checkpoints, and hosts' Python functions. Each is replaced once for
-the process, by a wrapper that does nothing more unless it is handed a sharded tensor.
+They are `autograd.Function`s, checkpoints, TorchScript, the transforms of `torch.func`, and hosts'
+Python functions. Each is replaced once for the process, by a wrapper that does nothing more unless
+it is handed a sharded tensor.
 """
 
 from __future__ import annotations
@@ -11,18 +12,20 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from seqweave import _compat, scope
-from seqweave.models.sharded import fused, opaque
-from seqweave.models.sharded.nested import replace
+from seqweave.models.sharded import fused, kept_applies, opaque
+from seqweave.models.sharded.nested import find, replace
 from seqweave.models.sharded.rulebook import HOST_RULES, Function, rule
 from seqweave.models.sharded.sharding import Sharding
 from seqweave.models.sharded.tensor import (
     Sharded,
     as_shards,
     as_wholes,
+    gather_first,
     mark,
     on_plain_shards,
     plain,
@@ -30,6 +33,9 @@ from seqweave.models.sharded.tensor import (
 
 # torch's own, for FSDP, DDP and backward hooks. They return their last arguments unchanged.
 _PASS_THROUGH = "RegisterPostBackwardFunction", "_DDPSink", "BackwardHookFunction"
+
+# What an adapter knows of the call that is running, or `None`. A checkpoint's replay gets it too.
+running = scope.PerThread(None)
 
 
 def intercept(model: nn.Module) -> None:
@@ -42,6 +48,8 @@ def intercept(model: nn.Module) -> None:
     sources = {base.__module__ for each in {*map(type, holders)} for base in each.__mro__}
     sources.add("torch.nn.attention.flex_attention")  # diffusers calls it as an attribute
     holders += [sys.modules[name] for name in sources if name in sys.modules]
+    if _compat.APPLY_IS_BUILT_IN:
+        kept_applies.renew(holders)
     for holder in holders:
         names = getattr(holder, "__dict__", {})
         for name, value in list(names.items()):
@@ -49,13 +57,24 @@ def intercept(model: nn.Module) -> None:
                 # The `kernels` package makes a module of a function, and finds it by its identity.
                 key = f"{value.__module__.partition('.')[0]}:{name}"
                 if key in HOST_RULES and "forward" not in vars(value):
-                    value.forward = _with_host_rules(value.forward, key, value)
+                    value.forward = _with_host_rules(value.forward, key, _as_function(value))
             elif callable(value) and (key := _host_key(value)) in HOST_RULES:
                 names[name] = _with_host_rules(value, key, on_plain_shards(value))
 
 
+def _as_function(module: nn.Module) -> Function:
+    """Before torch 2.13, a graph cannot take a module as a constant."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module(*args, **kwargs)
+
+    call.__module__ = module.__module__  # in which rules look for its siblings
+    return call
+
+
 def _host_key(function: Any) -> str:
-    if isinstance(function, (type, nn.Module)) or hasattr(function, "_seqweave_rules"):
+    others = type, nn.Module, _compat.HigherOrderOperator
+    if isinstance(function, others) or hasattr(function, "_seqweave_rules"):
         return ""
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     return f"{package}:{getattr(function, '__name__', '')}"
@@ -86,18 +105,47 @@ def _holds_shards(values: Sequence[Any]) -> bool:
 @functools.cache
 def _intercept_torch() -> None:
     _compat.SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
-    generator = getattr(checkpoint, _compat.CHECKPOINT_GENERATOR)
-
-    def saving_plain_shards(function: Function, *args: Any, **kwargs: Any) -> Any:
-        return generator(_replaying(function, args), *_saved(args), **kwargs)
-
+    if _compat.APPLY_IS_BUILT_IN:
+        del torch.autograd.Function.apply  # so that it inherits ours
+    _compat.change_checkpoints(lambda body, args: (_replaying(body, args), _saved(args)))
     # A replay's saved tensors are compared with the forward's, which were seen as shards.
     checks = _compat.checkpoint_determinism_checks()
     checks["default"] = functools.partial(_of_shard, checks["default"])
-    setattr(checkpoint, _compat.CHECKPOINT_GENERATOR, saving_plain_shards)
     rule(_compat.checkpoint_op())(_traced_checkpoint)
     _compat.trace_subclass(Sharded)
     _compat.trace_apply_with(Sharded, _traced_apply, fused.key_of)
+    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+        kind.__call__ = functools.partialmethod(_scripted, kind.__call__)  # type: ignore[method-assign, assignment]
+    for name, (module, attribute) in _compat.FUNC_TRANSFORMS.items():
+        setattr(module, attribute, _gathering(getattr(module, attribute), name))
+
+
+@_compat.never_compiled
+def _scripted(script: Any, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A method is not probed, since the state of its module is out of reach."""
+    function = functools.partial(call, script)
+    if isinstance(script, torch.ScriptMethod):
+        return _on_wholes("a TorchScript module", function, args, kwargs)
+    return opaque.run_opaque(function, args, kwargs, f"{script.name}#{id(script)}", script)
+
+
+def _gathering(transform: Function, name: str) -> Function:
+    def checked(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if find(result := function(*args, **kwargs), Sharded):  # the transform would drop the mark
+            raise ValueError(f"a function under {name} uses a sharded tensor; make it an argument")
+        return result
+
+    def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return _on_wholes(name, transform, (functools.partial(checked, function), *args), kwargs)
+
+    return call
+
+
+def _on_wholes(name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not find((args, kwargs), Sharded):
+        return function(*args, **kwargs)
+    with as_shards():
+        return gather_first(function, args, kwargs, name)
 
 
 def _traced_checkpoint(function: Function, body: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +184,7 @@ def _apply_to_shards(cls: Any, apply: Function, args: Any, kwargs: dict[str, Any
         results = apply(*_plain(args))  # not aliased: backward hooks look for their own `grad_fn`
         pairs = zip(results, _shardings(args)[len(args) - len(results) :], strict=True)
         return tuple([each if own is None else mark(each, own) for each, own in pairs])
-    return opaque.run_opaque(apply, args, kwargs, fused.key_of(cls))
+    return opaque.run_opaque(apply, args, kwargs, fused.key_of(cls), cls)
 
 
 def _shardings(values: Sequence[Any]) -> list[Sharding | None]:
@@ -165,20 +213,31 @@ def _saved(args: Sequence[Any]) -> list[Any]:
 
 def _replaying(function: Function, args: Sequence[Any]) -> Function:
     """A checkpoint saves plain shards, since saved-tensor hooks hand back only data."""
-    backend = scope.state.scope.backend
+    backend, call = scope.state.scope.backend, running.cell.value
     # Counted from the end, since the checkpoint's own options come first.
     stand_ins = {
         at: each for at, each in enumerate(args, -len(args)) if hasattr(each, "_resolves_first")
     }
-    if backend == "auto" and not stand_ins and not _holds_shards(args):
+    if backend == "auto" and call is None and not stand_ins and not _holds_shards(args):
         return function
-    return functools.partial(_replay, function, _shardings(args), stand_ins, backend)
+    return functools.partial(_replay, function, _shardings(args), stand_ins, backend, call)
 
 
 @functools.partial(_compat.never_compiled, callees=False)
 def _replay(
-    function: Function, shardings: Any, stand_ins: Any, backend: str, /, *args: Any, **kwargs: Any
+    function: Function,
+    shardings: Any,
+    stand_ins: Any,
+    backend: str,
+    call: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     args = tuple([stand_ins.get(at, each) for at, each in enumerate(args, -len(args))])
-    with scope.entered(scope.state.scope._replace(backend=backend)):
-        return function(*_marked(args, shardings), **kwargs)
+    outer, running.cell.value = running.cell.value, call
+    try:
+        with scope.entered(scope.state.scope._replace(backend=backend)):
+            return function(*_marked(args, shardings), **kwargs)
+    finally:
+        running.cell.value = outer

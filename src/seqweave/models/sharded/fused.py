@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from seqweave import _compat
 from seqweave.models import hooks, inputs
+from seqweave.models.sharded import guards
 from seqweave.models.sharded.opaque import run_opaque
 from seqweave.models.sharded.rulebook import Function
 from seqweave.models.sharded.rules.metadata import NeedsMemoryError
+from seqweave.models.sharded.tensor import Sharded, plain
 
 _Target = TypeVar("_Target")
 _DECLARED = "_seqweave_token_wise"
@@ -83,7 +86,7 @@ def _probed_forward(
 ) -> Any:
     if (key := _key(module)) is None:
         return forward(*args, **kwargs)
-    return run_opaque(forward, args, kwargs, key, gathers)
+    return run_opaque(forward, args, kwargs, key, module, gathers)
 
 
 @functools.partial(_compat.never_compiled, callees=False)
@@ -91,17 +94,20 @@ def _retried_forward(
     module: nn.Module, forward: Function, gathers: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Once its code has asked for a shard's memory, the module as a whole is opaque."""
+    writes = 0 if is_dynamo_compiling() else guards.watched.writes
     try:
         return forward(*args, **kwargs)
     except NeedsMemoryError:
-        if not all(map(_is_stateless, inputs.leaves((args, kwargs)))):
+        if not all(_is_unchanged(each, writes) for each in inputs.leaves((args, kwargs))):
             raise
     hooks.rewrap(module, _retried_forward, _probed_forward)
     return _probed_forward(module, forward, gathers, *args, **kwargs)
 
 
-def _is_stateless(value: Any) -> bool:
-    """Unlike a cache, which the first attempt may have changed."""
+def _is_unchanged(value: Any, writes: int) -> bool:
+    """By the first attempt, which may have written to a shard or to a cache."""
+    if isinstance(value, Sharded) and not is_dynamo_compiling():
+        return getattr(plain(value).untyped_storage(), "last_write", 0) <= writes
     return value is None or isinstance(value, (Tensor, int, float, str, torch.dtype))
 
 

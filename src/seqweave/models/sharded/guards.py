@@ -31,6 +31,7 @@ class _Copy:
 class _Watched(threading.local):
     def __init__(self) -> None:
         self.copies: list[_Copy] = []  # usually empty
+        self.writes = 0  # in place, to shards; a storage notes the number of its last
 
 
 watched = _Watched()
@@ -62,6 +63,8 @@ def watch(
 def check_write(shard: Tensor) -> None:
     """A rule calls this as it changes a shard in place."""
     if not is_traced():
+        watched.writes += 1
+        shard.untyped_storage().last_write = watched.writes  # type: ignore[attr-defined]
         for each in watched.copies:
             each.stale |= each.shard.untyped_storage() is shard.untyped_storage()
 

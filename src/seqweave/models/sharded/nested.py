@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import types
+from collections import UserDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,9 +18,20 @@ def replace(value: Any, kind: type, change: Callable[[Any], Any], objects: bool 
     """`value` with each `kind` in it changed, once. What holds none stays the same object.
 
     With `objects`, other objects' attributes are searched too, unless they set `keeps_shards`.
-    They, and mappings other than `dict`, are changed in place, since no other can be built.
+    They, and then also mappings other than `dict`, are changed in place.
     """
     return _Replacement(kind, change, objects).visit(value)[0]
+
+
+def find(value: Any, kind: type, objects: bool = False) -> list[Any]:
+    """Each `kind` that `replace` would change, in that order."""
+    search = _Replacement(kind, _itself, objects)
+    search.visit(value)
+    return [each for each, _ in search.changed]
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 class _Replacement:
@@ -54,12 +67,20 @@ class _Replacement:
         if type(value) is dict:
             entries = self.entries(value.items())
             return ({**value, **entries}, True) if entries else (value, False)
-        if isinstance(value, dict):
-            for key, item in self.entries(value.items()).items():
+        if isinstance(value, (dict, UserDict)) and (entries := self.entries(value.items())):
+            value = value if self.searches_objects else copy.copy(value)
+            for key, item in entries.items():
                 value[key] = item
+            if not self.searches_objects:
+                return value, True
         if self.searches_objects and self.enters(value):
-            for name, item in self.entries(value.__dict__.items()).items():
-                value.__dict__[name] = item
+            if hasattr(value, "__dict__"):
+                for name, item in self.entries(value.__dict__.items()).items():
+                    value.__dict__[name] = item
+            else:  # a dataclass with slots, perhaps frozen
+                fields = [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
+                for name, item in self.entries(fields).items():
+                    object.__setattr__(value, name, item)
         return value, False
 
     def entries(self, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -73,7 +94,7 @@ class _Replacement:
         return found
 
     def enters(self, value: Any) -> bool:
-        if not hasattr(value, "__dict__"):
+        if not hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
             return False
         if getattr(value, "keeps_shards", False) or any(value is each for each in self.objects):
             return False

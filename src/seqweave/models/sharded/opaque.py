@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
-import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,9 +17,10 @@ from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import inputs
 from seqweave.models.sharded import guards, probe
-from seqweave.models.sharded.nested import replace
+from seqweave.models.sharded.nested import find, replace
 from seqweave.models.sharded.rulebook import CUSTOM_OP, Function, rule
 from seqweave.models.sharded.rules.reductions import sum_over_ranks
+from seqweave.models.sharded.settings import Settings
 from seqweave.models.sharded.sharding import Sharding
 from seqweave.models.sharded.tensor import (
     Sharded,
@@ -34,13 +35,21 @@ from seqweave.models.sharded.tensor import (
 
 _FEWEST = 4  # tokens on a rank that probes
 
+_Finding = tuple[list[int] | None, bool]  # a probe's result, and whether it holds for later calls
+
 
 def run_opaque(
-    function: Function, args: Any, kwargs: dict[str, Any], key: Hashable, gathers: bool = True
+    function: Function,
+    args: Any,
+    kwargs: dict[str, Any],
+    key: Hashable,
+    owner: Any = None,
+    gathers: bool = True,
 ) -> Any:
     """`key` stands for the code, whose verdict is kept. None says that it is token-wise.
 
-    Without `gathers`, code that may mix tokens gets the sharded tensors, and meets the rules.
+    `owner` is its module or class. Without `gathers`, code that may mix tokens gets the sharded
+    tensors, and meets the rules.
     """
     if not any(isinstance(each, Sharded) for each in inputs.leaves((args, kwargs))):
         return function(*args, **kwargs)
@@ -48,7 +57,7 @@ def run_opaque(
         call = _OpaqueCall(function, args, kwargs)
         if key is None:
             return call.on_shards(None)
-        if (found := call.verdict(key)) is not None:
+        if (found := call.verdict(key, owner)) is not None:
             return call.on_shards(found)
         if gathers:
             return call.gathered(key)
@@ -58,8 +67,7 @@ def run_opaque(
 class _OpaqueCall:
     def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
         self.function, self.arguments = function, (args, kwargs)
-        self.tensors: list[Tensor] = []
-        replace(self.arguments, Tensor, self.tensors.append)
+        self.tensors: list[Tensor] = find(self.arguments, Tensor)
         self.lead = next(each for each in self.tensors if isinstance(each, Sharded))
         self.sharding: Sharding = self.lead.sharding
         self.dims = [self._token_dim(each) for each in self.tensors]
@@ -99,38 +107,52 @@ class _OpaqueCall:
             return self.function(*args, **kwargs)
 
     def _results(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        results: list[Tensor] = []
-        replace(self._call(tensors), Tensor, results.append, objects=True)
+        output = self._call(tensors)
+        results = find(output, Tensor, objects=True)
+        numbers = any(isinstance(each, (int, float)) for each in inputs.leaves(output))
+        if numbers or any(type(each) is not Tensor for each in results):
+            raise ValueError("a result can be neither sharded nor combined")
         return results
 
-    def verdict(self, key: Hashable) -> list[int] | None:
+    def verdict(self, key: Hashable, owner: Any) -> list[int] | None:
         """The same on all ranks. A longer sequence is probed anew, as code may reach further."""
         if is_dynamo_compiling():
             return _traced_verdict(self._signature(key))
         sizes = self.sharding.layout.sizes
         if min(sizes) == 0 or max(sizes) < _FEWEST or not self._fits_a_shard():
             return None
+        args, kwargs = self.arguments
+        settings, signature = Settings(owner, (*args, *kwargs.values())), self._signature(key)
+        scalars = [each for each in inputs.leaves(self.arguments) if type(each) is int]
+        tensors = map(_without_tokens, self.tensors, self.dims)
+        full = (
+            signature,
+            self.sharding.length.bit_length(),
+            settings.key,
+            *kwargs,
+            *scalars,
+            *tensors,
+        )
         verdicts = self.sharding.route.verdicts
-        scalars = [each for each in inputs.leaves(self.arguments) if _is_plain(each)]
-        wanted = tuple([each.requires_grad and torch.is_grad_enabled() for each in self.tensors])
-        full = self._signature(key), self.sharding.length.bit_length(), wanted, *scalars
-        if full not in verdicts:
-            found = None
-            if self.sharding.owned >= _FEWEST:
-                found = self._probe()
-            verdicts[full] = self._agreed(found, sizes)
-            if verdicts[full] is None or _for_graphs.get(full[0], ()) is not None:
-                _for_graphs[full[0]] = verdicts[full]
-        return verdicts[full]
+        if full in verdicts:
+            return verdicts[full]
+        own = self._probe(settings) if self.sharding.owned >= _FEWEST else (None, False)
+        found, final = self._agreed(own, sizes)
+        if final:
+            verdicts[full] = found
+        if found is None or _for_graphs.get(signature, ()) is not None:
+            _for_graphs[signature] = found
+        return found
 
-    def _probe(self) -> list[int] | None:
+    def _probe(self, settings: Settings) -> _Finding:
         with torch.no_grad(), _compat.without_dispatch_modes():
             shards = self._shards()
         operands = [
             probe.Operand(each, dim, own.requires_grad, isinstance(own, Sharded))
             for each, dim, own in zip(shards, self.dims, self.tensors, strict=True)
         ]
-        return probe.result_dims(self._results, operands, getattr(self.function, "__self__", None))
+        found = probe.result_dims(self._results, operands, settings)
+        return found, probe.AVERAGED not in (found or ()) or probe.shows_what_counts(operands)
 
     def _signature(self, key: Hashable) -> Hashable:
         return key, tuple(
@@ -155,15 +177,15 @@ class _OpaqueCall:
                     return False
         return True
 
-    def _agreed(self, found: list[int] | None, sizes: Sequence[int]) -> list[int] | None:
+    def _agreed(self, own: _Finding, sizes: Sequence[int]) -> _Finding:
         """A rank with too few tokens to probe follows the others."""
-        channel = self.sharding.cp._cp_group.transport.channel
+        channel, text = self.sharding.cp._cp_group.transport.channel, json.dumps(own)
         self.sharding.cp._cp_group.agree({"operation": "a probe of opaque code"}, None)
-        texts = channel.all_gather_text("a probe", repr(found)) if channel else [repr(found)]
-        heard = {text for text, size in zip(texts, sizes, strict=True) if size >= _FEWEST}
-        if len(heard) > 1 or "None" in heard:
-            return None
-        return [int(each) for each in re.findall(r"-?\d+", heard.pop())]
+        texts = channel.all_gather_text("a probe", text) if channel else [text]
+        heard = [json.loads(text) for text, n in zip(texts, sizes, strict=True) if n >= _FEWEST]
+        if any(found != heard[0][0] for found, _ in heard):
+            return None, True
+        return heard[0][0], any(final for _, final in heard)
 
     def on_shards(self, found: list[int] | None) -> Any:
         if not is_dynamo_compiling():
@@ -233,9 +255,10 @@ def _traced_verdict(signature: Hashable) -> Any:
     return None if found is None else tuple(found)
 
 
-def _is_plain(value: Any) -> bool:
-    """A float is left out of a verdict's key, since it may change at every step."""
-    return value is None or isinstance(value, (int, str, torch.dtype))
+def _without_tokens(tensor: Tensor, dim: int | None) -> Hashable:
+    """A weight's shape matters, as when it has one tap or several."""
+    sizes = [size for at, size in enumerate(tensor.shape) if at != dim]
+    return *sizes, tensor.dtype, tensor.requires_grad and torch.is_grad_enabled()
 
 
 @_compat.assume_constant_result

@@ -8,18 +8,15 @@ keep no statistics.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
-from seqweave import _compat
-from seqweave.models import generators
+from seqweave.models.sharded.isolation import SMALL, isolated
+from seqweave.models.sharded.settings import Settings
 
 # In place of a result's dimension of tokens:
 SUMMED = -1  # the ranks' results add up to the whole's
@@ -27,8 +24,7 @@ AVERAGED = -2  # over the tokens, or over those whose label is not negative
 EMPTY = -3
 
 _SAMPLE = 48  # tokens
-_SMALL = 2**20  # elements of a tensor that may be a statistic
-_state = threading.local()
+_LOUDER = 256  # times; some kernels mix tokens only if one has an outlier, as LLM.int8 does
 
 # Takes a tensor for each operand, and gives the tensors among the code's results.
 Code = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -47,16 +43,9 @@ class _Trial(NamedTuple):
     results: list[Tensor]
 
 
-def is_running() -> bool:
-    return not is_dynamo_compiling() and getattr(_state, "running", False)
-
-
-def result_dims(code: Code, operands: Sequence[Operand], owner: object) -> list[int] | None:
-    """How each result depends on the tokens, or None if the code may mix them.
-
-    `owner` is the module whose code it is, if there is one.
-    """
-    with _isolated(owner) as has_effects:
+def result_dims(code: Code, operands: Sequence[Operand], settings: Settings) -> list[int] | None:
+    """How each result depends on the tokens, or None if the code may mix them."""
+    with isolated(settings) as has_effects:
         try:
             found = _Experiment(code, operands).result_dims()
         except (torch.OutOfMemoryError, MemoryError):
@@ -76,39 +65,18 @@ def counted(tensors: Sequence[Tensor], dims: Sequence[int | None]) -> Tensor:
     )
 
 
-@contextlib.contextmanager
-def _isolated(owner: object) -> Iterator[Callable[[], bool]]:
-    """Hidden from checkpoints and counters. Gives a test for effects, which are then undone."""
-    modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
-    attributes = [(own, dict(own)) for each in modules for own in (vars(each), each._buffers)]
-    states = generators.default_states()
+def shows_what_counts(operands: Sequence[Operand]) -> bool:
+    """Whether a mean is known to skip just the negative labels.
 
-    def has_effects() -> bool:
-        stored = (new for own, old in attributes for k, new in own.items() if old.get(k) is not new)
-        return (
-            any(isinstance(each, (Tensor, float, list, tuple)) for each in stored)
-            or any(not each.equal(old) for each, old in buffers)
-            or any(not each.get_state().equal(old) for each, old in states)
-        )
+    Until one occurs, it might skip none, or another label, or what a mask hides.
+    """
+    per_token = [each.tensor for each in operands if each.dim is not None]
+    discrete = [each for each in per_token if not each.is_floating_point()]
+    return not discrete or (len(discrete) == 1 and _has_negative_labels(discrete[0]))
 
-    with (
-        _compat.without_dispatch_modes(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-    ):
-        small = [own for each in modules for own in each.buffers(False) if own.numel() <= _SMALL]
-        buffers = [(each, each.clone()) for each in small]
-        _state.running = True
-        try:
-            yield has_effects
-        finally:
-            _state.running = False
-            generators.give_back(states)
-            for each, old in buffers:
-                each.data.copy_(old)
-            for own, earlier in attributes:
-                own.update(
-                    {name: value for name, value in earlier.items() if own.get(name) is not value}
-                )
+
+def _has_negative_labels(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.int64 and bool((tensor < 0).any())
 
 
 class _Experiment:
@@ -136,6 +104,7 @@ class _Experiment:
     def result_dims(self) -> list[int] | None:
         order = torch.randperm(self.tokens, generator=self.random, device="cpu")
         sample, others = order.tensor_split([min(_SAMPLE, self.tokens - 1)])
+        self._relabel(sample[-max(len(sample) // 4, 1) :])
         alone = self._trial(sample)
         parts = [self._trial(each) for each in sample.tensor_split([max(len(sample) // 3, 1)])]
         found = [self._dim_of(index, alone, parts) for index in range(len(alone.results))]
@@ -143,10 +112,17 @@ class _Experiment:
             return None
         kept = [each for each, dim in zip(alone.results, found, strict=True) if dim >= 0]
         among = self._among_all(sample, found, others, 1)
-        disturbed = self._among_all(sample, found, others, 4)
+        disturbed = self._among_all(sample, found, others, _LOUDER)
         triples = zip(kept, among, disturbed, strict=True)
         same = all(_close(b, a, self.precision) and _close(c, b, 1e-5) for a, b, c in triples)
         return found if same else None
+
+    def _relabel(self, ignored: Tensor) -> None:
+        """A shard's own labels may all be negative, or none of those in the sample."""
+        for index, (tensor, dim, _, _) in enumerate(self.operands):
+            if dim is not None and _has_negative_labels(tensor):
+                labels = tensor.clamp(min=0).index_fill(dim, ignored.to(tensor), tensor.min())
+                self.operands[index] = self.operands[index]._replace(tensor=labels)
 
     def _trial(self, rows: Tensor) -> _Trial:
         leaves, given = [], []
@@ -154,7 +130,7 @@ class _Experiment:
             wanted = requires_grad and torch.is_grad_enabled()
             leaf = tensor if dim is None else tensor.index_select(dim, rows.to(tensor.device))
             leaves.append(leaf.detach().requires_grad_() if wanted else leaf)
-            copied = dim is not None or (type(leaf) is Tensor and leaf.numel() <= _SMALL)
+            copied = dim is not None or (type(leaf) is Tensor and leaf.numel() <= SMALL)
             given.append(leaves[-1].clone() if copied else leaves[-1])  # kernels may write
         results = self.code(given)
         for operand, leaf, each in zip(self.operands, leaves, given, strict=True):
@@ -196,7 +172,7 @@ class _Experiment:
         dims = [
             dim for dim, each in zip(self.dims, alone.leaves, strict=True) if each.requires_grad
         ]
-        if not upstream or not dims:  # a module's own parameters are left alone
+        if not upstream or not dims:
             return True
         got, start = [], 0
         for part, weight in zip(parts, self._weights(parts), strict=True):

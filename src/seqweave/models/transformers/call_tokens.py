@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
-from seqweave import scope
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, KeyPadding, Mask, SlidingWindow
+from seqweave.models.sharded.functions import running
 from seqweave.models.sharded.route import ShardedRoute
 from seqweave.models.sharded.rules.kv_buffers import FEW_TOKENS
 from seqweave.models.sharded.tensor import Sharded, Sharding, mark, take
@@ -19,7 +19,10 @@ from seqweave.models.transformers.mask_functions import documents
 
 
 class CallTokens(NamedTuple):
-    """Those of the innermost call of a transformers model. A vision tower's has none."""
+    """Those of the innermost call of a transformers model. A vision tower's has none.
+
+    During a parallel call, `running` holds them.
+    """
 
     length: int = 0
     sharding: Sharding | None = None  # `None`: every rank computes all of them
@@ -33,9 +36,6 @@ class CallTokens(NamedTuple):
             return tensor
         sharding = self.sharding.at(dim)
         return mark(take(tensor, sharding).clone(), sharding)
-
-
-running = scope.PerThread(None)  # the `CallTokens`, or `None` outside a parallel call
 
 
 def choose(

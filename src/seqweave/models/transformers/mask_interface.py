@@ -19,13 +19,17 @@ from transformers.masking_utils import (
 
 from seqweave import _compat, limits
 from seqweave.masks.mask import KeyPadding, MaskFunction, SlidingWindow
+from seqweave.models.sharded.functions import running
 from seqweave.models.sharded.tensor import Sharding, mark, take
 from seqweave.models.transformers import host_copies, mask_functions
-from seqweave.models.transformers.call_tokens import running
 from seqweave.models.transformers.host_copies import on_host
 from seqweave.models.transformers.lazy_mask import MaskContents, lazy_mask
+from seqweave.models.transformers.stock import if_stock
 
 _EVERYTHING = SlidingWindow(limits.TOKENS, limits.TOKENS)
+_SDPA, _EAGER, _FLASH, _FLEX = if_stock(
+    sdpa_mask, eager_mask, flash_attention_mask, flex_attention_mask
+)
 _preprocess = masking_utils._preprocess_mask_arguments
 _get_builder = AttentionMaskInterface.__getitem__
 
@@ -35,9 +39,9 @@ def get_builder(self: Any, name: str) -> Callable[..., Any]:
     builder = _get_builder(self, name)
     if running.cell.value is None:
         return builder
-    if builder is flash_attention_mask:
+    if builder is _FLASH:
         return _valid_keys
-    if builder is sdpa_mask or builder is eager_mask or builder is flex_attention_mask:
+    if builder is _SDPA or builder is _EAGER or builder is _FLEX:
         return partial(_lazily, builder)
     return builder
 

@@ -15,6 +15,7 @@ from transformers.modeling_utils import AttentionInterface
 from seqweave import _compat, scope
 from seqweave.masks.mask import Mask
 from seqweave.models import hooks, inputs
+from seqweave.models.sharded.functions import running
 from seqweave.models.sharded.route import ShardedRoute
 from seqweave.models.transformers import (
     attention_interface,
@@ -22,7 +23,6 @@ from seqweave.models.transformers import (
     mask_interface,
     released_logits,
 )
-from seqweave.models.transformers.call_tokens import running
 
 
 def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -> None:

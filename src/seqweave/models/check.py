@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from seqweave import _compat
 from seqweave.context import ContextParallel
 from seqweave.models import costs, enable, generators, hooks
-from seqweave.models.sharded.nested import replace
+from seqweave.models.sharded.nested import find, replace
 from seqweave.models.sharded.tensor import whole
 
 
@@ -66,7 +66,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
     Args:
         model: A module that is not yet wrapped in FSDP. If it is not parallel, it is checked with
             `sharded_outputs=True`. If it is, it is checked as it is, against a copy.
-        cp: A `ContextParallel`, a config, or None for all ranks.
+        cp: A `ContextParallel`, a config, or None for all ranks. A parallel model keeps its own.
         *args: The model's whole inputs.
         **kwargs: Likewise.
 
@@ -82,21 +82,23 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
         raise ValueError(f"check_model takes an nn.Module, got {type(model).__name__}")
     model = single = hooks.unwrapped(model)
     route = enable.route_of(model)
-    cp = route.cp if route and cp is None else enable.context_of(cp)
-    with contextlib.ExitStack() as undo:
-        undo.callback(generators.give_back, generators.adopt_first(cp))
-        if enable.is_parallel(model):
-            single = copy.deepcopy(model)
-            enable.disable_parallelism(single)
+    cp = route.cp if route else enable.context_of(cp)
+    gathers: list[tuple[str, str]] = []
+    with contextlib.ExitStack() as at_end:
+        at_end.callback(generators.give_back, generators.adopt_first(cp))
+        with contextlib.ExitStack() as undo:
+            if enable.is_parallel(model):
+                single = copy.deepcopy(model)
+                enable.disable_parallelism(single)
+            else:
+                enable.enable_parallelism(model, cp, sharded_outputs=True)
+                undo.callback(enable.disable_parallelism, model)
+            if route := enable.route_of(model):
+                route.gathers = gathers
+                undo.callback(setattr, route, "gathers", None)
+            got = _measure(model, cp, args, kwargs)
+        # Second, since enabling is what tells a host's cache from an output.
         expected = _measure(single, cp, args, kwargs)
-        if single is model:
-            enable.enable_parallelism(model, cp, sharded_outputs=True)
-            undo.callback(enable.disable_parallelism, model)
-        gathers: list[tuple[str, str]] = []
-        if route := enable.route_of(model):
-            route.gathers = gathers
-            undo.callback(setattr, route, "gathers", None)
-        got = _measure(model, cp, args, kwargs)
     return _report(cp, model, got, expected, gathers)
 
 
@@ -140,14 +142,7 @@ def _tensors(output: Any) -> list[Tensor]:
     """A language model's logits count only without a loss, as they are not always returned."""
     if isinstance(getattr(output, "loss", None), Tensor):
         return [output.loss]
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    replace(output, Tensor, note, objects=True)
-    return found
+    return find(output, Tensor, objects=True)
 
 
 def _loss(output: Any) -> Tensor | None:

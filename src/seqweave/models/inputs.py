@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,17 +15,20 @@ from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 
 
-def check_same_inputs(cp: ContextParallel, arguments: Mapping[str, Any]) -> None:
+def check_same_inputs(
+    cp: ContextParallel, arguments: Mapping[str, Any], fields: bool = False
+) -> None:
     """Raise `RankMismatchError` on all ranks, naming an argument that differs beyond rounding.
 
-    Lists, tuples and dicts are searched for tensors, numbers and strings. Other objects compare
-    by type. This can be traced, and does nothing with `check=False`.
+    Lists, tuples and dicts are searched for tensors, numbers and strings, and with `fields`
+    dataclasses for tensors. Other objects compare by type. This can be traced, and does nothing
+    with `check=False`.
     """
     if cp.size == 1 or not cp.check:
         return
     names, tensors, notes = [], [], []
     for name, argument in arguments.items():
-        for leaf in leaves(argument):
+        for leaf in leaves(argument, fields):
             if _is_number(leaf):  # as a tensor, a new value causes no recompile
                 leaf = _as_tensor(leaf)
             if isinstance(leaf, Tensor) and not _is_shard(leaf):
@@ -37,9 +41,11 @@ def check_same_inputs(cp: ContextParallel, arguments: Mapping[str, Any]) -> None
 
 
 def broadcast(cp: ContextParallel, value: Any) -> Any:
-    """`value` with the first rank's tensors and numbers. All else about it must agree."""
-    own = [each for each in leaves(value) if _is_number(each) or isinstance(each, Tensor)]
-    own = [each for each in own if not _is_shard(each)]
+    """`value` with the first rank's tensors and numbers. All else about it must agree.
+
+    What is the first rank's already stays the same object, since a model may write to a cache.
+    """
+    own = [each for each in leaves(value, fields=True) if _travels(each)]
     tensors = [each if isinstance(each, Tensor) else _as_tensor(each) for each in own]
     if cp.size == 1 or not own:
         return value
@@ -51,7 +57,12 @@ def broadcast(cp: ContextParallel, value: Any) -> Any:
         if shape != tensor.shape:
             tensor = tensor.new_zeros(shape, requires_grad=tensor.requires_grad)
         first = _from_first(cp, tensor)
-        firsts.append(first if isinstance(each, Tensor) else first.item())
+        if not isinstance(each, Tensor):
+            firsts.append(each if each == (number := first.item()) else number)
+        elif first.requires_grad:  # its backward communicates
+            firsts.append(first)
+        else:
+            firsts.append(each if cp.rank == 0 or each.equal(first) else first)
     return _with_leaves(value, iter(firsts))
 
 
@@ -61,16 +72,28 @@ def _from_first(cp: ContextParallel, tensor: Tensor) -> Tensor:
 
 
 def _with_leaves(value: Any, new: Iterator[Any]) -> Any:
-    if isinstance(value, Mapping):
-        items = {key: _with_leaves(each, new) for key, each in value.items()}
-        value = copy.copy(value)
-        for key, each in items.items():
-            value[key] = each
-        return value
     if isinstance(value, (list, tuple)):
-        return getattr(value, "_make", type(value))([_with_leaves(each, new) for each in value])
-    travels = _is_number(value) or (isinstance(value, Tensor) and not _is_shard(value))
-    return next(new) if travels else value
+        items = [_with_leaves(each, new) for each in value]
+        same = all(map(operator.is_, items, value))
+        return value if same else getattr(value, "_make", type(value))(items)
+    assign: Any
+    if isinstance(value, Mapping):
+        old, assign = dict(value), operator.setitem
+    elif hasattr(value, "__dataclass_fields__"):
+        old, assign = _fields_with_tensors(value), object.__setattr__
+    else:
+        return next(new) if _travels(value) else value
+    changed = {
+        key: own for key, each in old.items() if (own := _with_leaves(each, new)) is not each
+    }
+    value = copy.copy(value) if changed else value
+    for key, each in changed.items():
+        assign(value, key, each)
+    return value
+
+
+def _travels(value: Any) -> bool:
+    return _is_number(value) or (isinstance(value, Tensor) and not _is_shard(value))
 
 
 def _is_number(value: Any) -> bool:
@@ -87,12 +110,24 @@ def _is_shard(value: Any) -> bool:
     return hasattr(value, "sharding") or hasattr(value, "_resolves_first")
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: Any, fields: bool = False) -> list[Any]:
     if isinstance(value, Mapping):
         value = list(value.values())
+    elif fields and hasattr(value, "__dataclass_fields__"):
+        value = list(_fields_with_tensors(value).values())
     if isinstance(value, (list, tuple)):
-        return [leaf for each in value for leaf in leaves(each)]
+        return [leaf for each in value for leaf in leaves(each, fields)]
     return [value]
+
+
+def _fields_with_tensors(value: Any) -> dict[str, Any]:
+    """Of a dataclass. Its other fields may be settings of one rank, such as its number."""
+    fields = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
+    return {
+        name: each
+        for name, each in fields.items()
+        if any(isinstance(leaf, Tensor) for leaf in leaves(each, fields=True))
+    }
 
 
 def positional_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:

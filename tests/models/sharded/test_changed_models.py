@@ -1,15 +1,20 @@
 """Models as users change them, and ranks that were not set up alike."""
 
 import copy
+import dataclasses
 import io
 import warnings
 from functools import partial
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from torch.utils import checkpoint
@@ -20,8 +25,8 @@ from tests.models import hosts
 from tests.models.hosts import CLOSE
 from tests.models.models import PLAN, Stack, assert_twins, twins
 from tests.models.models import tokens as stack_tokens
-from tests.models.sharded.parity import check
-from tests.models.sharded.test_route import Net, Smooth, after, tokens
+from tests.models.sharded.parity import FLOAT32, check, run
+from tests.models.sharded.test_route import WIDTH, Block, Net, Smooth, after, tokens
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore:seqweave gathers")]
 
@@ -125,6 +130,31 @@ def test_broadcast_inputs_are_the_first_ranks():
     assert_close((net(tokens(11 + dist.get_rank())), torch.rand(1)), (expected, following))
 
 
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+    rank: int
+
+
+class Caching(Net):
+    def forward(self, batch, cache):
+        cache["sum"] += batch.x.sum()
+        return super().forward(batch.x) + cache["sum"]
+
+
+def test_a_dataclass_is_compared_or_broadcast_and_a_cache_is_written():
+    net, x, rank = Caching(), tokens(), dist.get_rank()
+    caches = [{"sum": torch.zeros(())} for _ in range(3)]
+    expected = [net(Batch(x, 0), caches[0]) for _ in range(2)]
+    sw.enable_parallelism(net)
+    assert_close(net(Batch(x, rank), caches[1]), expected[0])
+    with pytest.raises(sw.RankMismatchError, match="batch"):
+        net(Batch(x + rank, rank), caches[1])
+    sw.disable_parallelism(net)
+    sw.enable_parallelism(net, broadcast_inputs=True)
+    assert_close([net(Batch(x + rank, rank), caches[2]) for _ in range(2)], expected)
+
+
 def test_weights_that_differ_warn_once():
     net, x = Net(), tokens()
     sw.enable_parallelism(net)
@@ -134,6 +164,28 @@ def test_weights_that_differ_warn_once():
         net(x), net(x)
     (warning,) = caught
     assert "blocks.1.out.bias has other values on rank 2" in str(warning.message)
+    with mock.patch.object(nn.Module, "named_parameters", side_effect=AssertionError):
+        net(x)
+
+
+@pytest.mark.ranks(4)
+def test_the_parts_that_fsdp_and_tensor_parallelism_hold_do_not_warn():
+    def mlp():
+        return nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh(), nn.Linear(8, WIDTH))
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "tensor"))
+    net, x = Net(lambda: Block(after=mlp())), tokens(29)
+    single = copy.deepcopy(net)
+    for block in net.blocks:
+        styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(block.after, mesh["tensor"], styles)
+        fully_shard(block, mesh=mesh["context"])
+    sw.enable_parallelism(net, sw.ContextParallel(mesh=mesh["context"]))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the ranks' weights")
+        assert_close(run(net, [x], {}), run(single, [x], {}))
+    for ours, theirs in zip(net.blocks.parameters(), single.blocks.parameters(), strict=True):
+        assert_close(ours.grad.full_tensor(), theirs.grad, **FLOAT32)
 
 
 def test_selective_checkpoints_and_the_flop_counter():

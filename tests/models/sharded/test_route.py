@@ -190,7 +190,7 @@ def test_a_forced_gather_warns_once_and_is_recorded():
     assert gathers(record) == 2  # one in each block, after which the output is whole
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Result:
     states: dict
     last: torch.Tensor
@@ -289,6 +289,14 @@ def test_inputs_that_differ_between_ranks_are_refused():
     sw.enable_parallelism(net)
     with pytest.raises(sw.RankMismatchError, match=r"\bx\b"):
         net(tokens() + dist.get_rank())
+
+
+def test_a_copy_of_a_block_leaves_the_other_parts_alone():
+    net, x, copied = Net(), torch.randn(2, 11, WIDTH), {}
+    expected = net.blocks[0](x)
+    sw.enable_parallelism(net)
+    assert torch.allclose(copy.deepcopy(net.blocks[0], copied)(x), expected, atol=1e-5)
+    assert id(net.head.weight) not in copied
 
 
 def test_a_copy_stays_parallel_and_disabling_restores_the_model():

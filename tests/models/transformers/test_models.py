@@ -132,6 +132,35 @@ def test_a_patched_eager_function_is_not_replaced():
 
 
 @pytest.mark.ranks(3)
+def test_a_hook_gets_the_weights_of_eager_attention():
+    def weighted(module, args, output):
+        out, weights = output
+        return output if weights is None else (out * weights.square().mean(), None)
+
+    models = pair("gemma2")
+    for model in models:
+        model.model.layers[0].self_attn.register_forward_hook(weighted)
+    assert_same_step(*models, packed())
+
+
+@pytest.mark.ranks(3)
+def test_a_patched_sdpa_is_not_replaced():
+    def sharper(query, *args, sdpa=nn.functional.scaled_dot_product_attention, **kwargs):
+        return sdpa(2 * query, *args, **kwargs)
+
+    with mock.patch.object(nn.functional, "scaled_dot_product_attention", sharper):
+        assert_same_step(*pair(), packed())
+
+
+@pytest.mark.ranks(3)
+def test_check_model_takes_no_cache_for_an_output():
+    with mock.patch.object(transformers.Cache, "keeps_shards", False, create=True):  # as at first
+        report = sw.check_model(tiny(), None, tokens())
+    transformers.Cache.keeps_shards = True
+    assert report.right and report.gathers == ()
+
+
+@pytest.mark.ranks(3)
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
 def test_mixing_outside_attention_is_right():
     for model_type, settings in (

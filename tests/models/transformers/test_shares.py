@@ -9,6 +9,7 @@ import seqweave as sw
 from benchmarks.language_sweep import compare
 from benchmarks.small_language_models import build, inputs
 from seqweave.models.costs import StepCost, peak_memory
+from tests.models.sharded.test_fused import fused
 from tests.models.transformers.models import CLOSE, assert_same_gradients
 
 
@@ -45,7 +46,7 @@ def test_a_users_own_norm_and_log_probabilities_run_on_shards():
     for model in models:
         model.model.norm = model.model.layers[0].input_layernorm = OwnNorm(32)
     sw.enable_parallelism(parallel, sharded_outputs=True)
-    ids, costs, scores = inputs(alone, 384, batch=2)["input_ids"], [], []
+    ids, costs, scores = inputs(alone, 1536)["input_ids"], [], []
     for model in models:
         costs.append(StepCost())
         with peak_memory(costs[-1], model.device):
@@ -56,6 +57,22 @@ def test_a_users_own_norm_and_log_probabilities_run_on_shards():
     assert_close(scores[1], scores[0], **CLOSE)
     assert_same_gradients(parallel, alone, close={"atol": 1e-3, "rtol": 1e-3})
     assert costs[1].memory < costs[0].memory / 2
+
+
+@pytest.mark.ranks(3)
+def test_fused_norms_and_a_fused_loss_keep_the_shares():
+    norm = fused(lambda x, weight: nn.functional.rms_norm(x, weight.shape, weight)).apply
+    loss = fused(lambda logits, labels: nn.functional.cross_entropy(logits.mT, labels)).apply
+    model = build("LlamaForCausalLM", vocab_size=2048)
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    for each in model.modules():
+        if "RMSNorm" in type(each).__name__:
+            each.forward = lambda x, each=each: norm(x, each.weight)
+    ids = inputs(model, 768)["input_ids"]
+    labels = ids.index_fill(1, torch.arange(400), -100)
+    report = sw.check_model(model, None, ids, labels=labels, use_cache=False)
+    assert report.right and report.gathers == (), report
+    assert max(report.arithmetic) < 1.35 / 3 and max(report.memory) < 1.5 / 3, report
 
 
 @pytest.mark.ranks(3)

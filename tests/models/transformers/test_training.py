@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import seqweave as sw
 from benchmarks import small_language_models
 from tests.models.transformers.models import (
+    VOCABULARY,
     assert_same_generation,
     assert_same_gradients,
     assert_same_step,
@@ -81,6 +82,26 @@ def test_checkpoints_replay_their_own_call(reentrant):
         for loss in losses:
             loss.backward()
     assert_same_gradients(*models[::-1])
+
+
+class TokenTable(torch.nn.Module):
+    def __init__(self, ids):
+        super().__init__()
+        self.table, self.ids = torch.nn.Embedding(VOCABULARY, 32), ids
+
+    def forward(self, hidden):
+        return hidden + self.table(self.ids)
+
+
+@pytest.mark.ranks(3)
+def test_a_replay_shards_an_embedding_inside_a_layer_as_its_forward_did():
+    inputs, models = packed(), (tiny(), tiny())
+    table = TokenTable(inputs["input_ids"])
+    for model in models:
+        model.model.layers[0].mlp = copy.deepcopy(table)
+    sw.enable_parallelism(models[1])
+    models[1].activation_checkpointing_enable({"use_reentrant": False})
+    assert_same_step(*models, inputs)
 
 
 @pytest.mark.ranks(3)
@@ -173,3 +194,14 @@ def test_peft(method):
     assert_same_step(alone, parallel, padded(41))
     ids = tokens()
     assert_same_generation(alone, parallel, None, input_ids=ids, attention_mask=ids > 0)
+
+
+@pytest.mark.ranks(3)
+def test_an_adapter_comes_and_goes_after_enabling():
+    options = {"init_lora_weights": False, "use_dora": True, "modules_to_save": ["embed_tokens"]}
+    models = []
+    for model in pair():
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)))
+    assert_same_step(*models, padded())
+    assert_same_step(*[each.merge_and_unload().requires_grad_() for each in models], padded())

@@ -5,6 +5,7 @@ An adapter gives its hints through the methods of `ShardedRoute`. None of them c
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -46,6 +47,14 @@ class ShardedRoute:
         self.verdicts: dict[Any, list[int] | None] = {}
         self._blocks: set[nn.Module] = set()
         self._warned: set[object] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedRoute:
+        """A copy of a part of the model shares the route, or it would copy all the other parts."""
+        if id(self.model) not in memo:
+            return self
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def sharding(self, layout: Layout | int, dim: int) -> Sharding:
         """Of tokens along `dim`, which is not negative. A length is split evenly."""
@@ -119,7 +128,7 @@ class ShardedRoute:
             return args, kwargs, []
         if not self.cp.check:
             return args, kwargs, []
-        inputs.check_same_inputs(self.cp, given)
+        inputs.check_same_inputs(self.cp, given, fields=True)
         return args, kwargs, generators.adopt_first(self.cp, inputs.leaves(given))
 
     @_compat.never_compiled

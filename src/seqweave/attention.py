@@ -216,6 +216,7 @@ class Attention(nn.Module):
         self.causal, self.scale, self.backend, self.cp = causal, scale, backend, cp
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Any:
+        """Takes the arguments of `attention`, and has its results and errors."""
         own = {
             "is_causal": self.causal,
             "scale": self.scale,

@@ -105,7 +105,7 @@ def scan(
 
     # The op raises for what is found here, so that every rank hears of it.
     optional = [initial_state, log_decay, cu_seqlens]
-    error = _misuse(kernel, tokens, [*optional, *wholes.values()], layout, options)
+    error = _argument_error(kernel, tokens, [*optional, *wholes.values()], layout, options)
     if error or layout is None:
         kernel, tokens, wholes, options = scan, [torch.empty(0, 0, 0, 0, device="cpu")] * 3, {}, {}
         initial_state = log_decay = cu_seqlens = None
@@ -150,7 +150,7 @@ def _moved(shard: Tensor, cp: ContextParallel, source: Layout, target: Layout) -
     return fetch_index(shard, cp, source, torch.arange(source.length, device="cpu"), target, 1)
 
 
-def _misuse(
+def _argument_error(
     kernel: object,
     tokens: Sequence[Any],
     optional: Sequence[Any],

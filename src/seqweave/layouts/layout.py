@@ -100,7 +100,11 @@ class Layout:
 
     @classmethod
     def concat(cls, *layouts: Layout) -> Layout:
-        """Sequences joined; each rank holds its parts in that order."""
+        """Sequences joined; each rank holds its parts in that order.
+
+        Raises:
+            ValueError: There is no layout, or they are for different numbers of ranks.
+        """
         if len(layouts) == 0 or not all(isinstance(layout, Layout) for layout in layouts):
             raise ValueError(f"Layout.concat takes one or more layouts, got {layouts!r}")
         ranks = [layout.ranks for layout in layouts]

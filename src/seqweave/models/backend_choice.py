@@ -17,9 +17,16 @@ _UNDO = "_seqweave_backend"
 
 
 def set_attention_backend(model: Any, name: str) -> None:
-    """Run the attention of an `nn.Module` or a diffusers pipeline, parallel or not, on `name`.
+    """Choose the backend of a model's attention, whether the model is parallel or not.
 
-    This wins over `attention_backend()`, and a call's `backend=` wins over it. "auto" undoes it.
+    This wins over `attention_backend()`, and a call's `backend=` wins over it.
+
+    Args:
+        model: An `nn.Module`, or a diffusers pipeline, whose denoisers are meant.
+        name: A backend's name. "auto" undoes the choice.
+
+    Raises:
+        ValueError: No backend has that name, or `model` is neither of these.
     """
     check_name(name)
     for each in pipelines.models_of(model):

@@ -107,7 +107,14 @@ def enable_parallelism(
 
 
 def disable_parallelism(model: Any) -> None:
-    """Restore whatever `enable_parallelism` took, and any parallel part of it."""
+    """Undo `enable_parallelism`. What is not parallel is left as it is.
+
+    Args:
+        model: Whatever `enable_parallelism` took, or a module with parallel parts.
+
+    Raises:
+        ValueError: It is no module, pipeline, `Trainer` or `Accelerator`.
+    """
     if trainers.accepts(model):
         return trainers.remove(model)
     for module in [module for each in pipelines.every_model_of(model) for module in each.modules()]:

@@ -35,7 +35,18 @@ _WATCHED = frozenset((*_SDPA, *_SOFTMAX, functional.multi_head_attention_forward
 def context_parallel(
     cp: ContextParallel, layout: Layout | None = None, *, kv_layout: Layout | None = None
 ) -> Iterator[None]:
-    """Run the SDPA calls inside, and `attention` calls with no `cp`, on shards of these layouts."""
+    """Run the SDPA calls inside, and `attention` calls with no `cp`, on shards of these layouts.
+
+    Args:
+        cp: The ranks.
+        layout: Which tokens each rank holds. Without one, shards are in rank order and cannot be
+            masked.
+        kv_layout: For keys and values that are laid out differently.
+
+    Raises:
+        ValueError: A layout is for another number of ranks, or the code inside attends in a way
+            that shards would get wrong, as `flex_attention` does.
+    """
     if not isinstance(cp, ContextParallel):
         raise ValueError(f"cp must be a seqweave.ContextParallel, got {type(cp).__name__}")
     check_layout(layout, cp)

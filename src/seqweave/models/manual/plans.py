@@ -24,9 +24,15 @@ from seqweave.models.manual.wiring import Wiring
 
 @dataclass(frozen=True)
 class Split:
-    """Keep this rank's part of an argument, or with `output` of a result, along `dim`.
+    """In a plan: keep this rank's part of a module's argument.
 
-    A tensor whose number of dimensions is not `expected_dims` stays whole.
+    Args:
+        dim: The dimension of the tokens.
+        expected_dims: If given, a tensor with another number of dimensions stays whole.
+        output: Split the module's result instead.
+
+    Raises:
+        ValueError: `dim` or `expected_dims` is not an integer.
     """
 
     dim: int
@@ -40,7 +46,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Gather:
-    """Make a result, or a named argument, whole again along `dim`."""
+    """In a plan: make a module's result, or a named argument, whole again.
+
+    Args:
+        dim: The dimension of the tokens.
+
+    Raises:
+        ValueError: `dim` is not an integer.
+    """
 
     dim: int
 

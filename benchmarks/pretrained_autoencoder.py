@@ -11,7 +11,8 @@ from PIL import Image
 
 import seqweave as sw
 from benchmarks import usage
-from benchmarks.sweep_autoencoders import TOLERANCE, decode, encode, error
+from benchmarks.comparison import TOLERANCE, largest_error
+from benchmarks.sweep_autoencoders import decode, encode
 from seqweave.cli import launch
 from seqweave.cli.output import print_table
 
@@ -40,7 +41,7 @@ def run(arguments):
     sw.enable_parallelism(model, cp)
     worst = torch.tensor(
         [
-            [error([ours[0]], [one[0]]), *(cp.size * ours[n] / one[n] for n in (1, 2))]
+            [largest_error([ours[0]], [one[0]]), *(cp.size * ours[n] / one[n] for n in (1, 2))]
             for ours, one in zip(measured(), whole, strict=True)
         ]
     )

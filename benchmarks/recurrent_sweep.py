@@ -1,27 +1,23 @@
 """Run every class of transformers that has a recurrence or a short convolution, on 3 ranks."""
 
-import copy
 import os
 import re
 import sys
-import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import seqweave as sw
 from benchmarks import small_language_models
-from benchmarks.language_sweep import brief, checked_inputs
-from benchmarks.sweep import largest_error
+from benchmarks.comparison import TOLERANCE, against_one_process, brief, chosen, show
 from seqweave.cli import launch
-from seqweave.cli.output import print_table, progress
+from seqweave.cli.output import progress
 from seqweave.models import costs
 
-TOLERANCE = 1e-4  # of the largest value
 MOST_ARITHMETIC, MOST_MEMORY = 1.6, 1.8  # times an even share
 COLUMNS = "Class", "Result", "Error", "Arithmetic", "Memory", "Halos and states", "Gathers"
 # These must be lean: no gather in a block, and within both shares.
@@ -107,68 +103,41 @@ def halos_and_states(record):
     return sum(t.sent for t in record.transfers if t.operation.startswith(("halo", "scan")))
 
 
-def train(model, inputs, cp):
-    """The loss, the gradients, and the FLOPs, peak memory and bytes that they took."""
+def train(inputs, cp, model):
+    """The loss, and the FLOPs, peak memory and bytes that a step took."""
     cost = costs.StepCost()
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)  # DDP or FSDP would hold these
     with cp.record() as record, costs.peak_memory(cost, torch.device("cpu")):
         with costs.FlopCount(cost, record):
             output = model.train()(**inputs)
         loss = output.loss
         del output
         loss.backward()
-    gradients = [each.grad.flatten() for each in model.parameters()]
-    return (
-        loss.detach(),
-        gradients,
-        torch.tensor([cost.flops, cost.memory, halos_and_states(record)]),
-    )
+    return [loss.detach()], [cost.flops, cost.memory, halos_and_states(record)]
 
 
 def compare(name, cp, length):
-    """The first rank's result counts, as it alone runs the model whole."""
     try:
-        single = build(name)
-        inputs = checked_inputs(single, length)
+        model = build(name)
+        inputs = small_language_models.checked_inputs(model, length)
     except Exception as error:
         return Comparison(name, "not built", brief(error))
-    model = copy.deepcopy(single)
-    sw.enable_parallelism(model, cp, sharded_outputs=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            loss, gradients, used = train(model, inputs, cp)
-        except Exception as error:
-            return Comparison(name, "FAILED", brief(error))
-    total = torch.cat(gradients)
-    dist.all_reduce(total)
-    dist.all_reduce(used, dist.ReduceOp.MAX)
-    if cp.rank:
-        return None
-    expected_loss, expected, whole = train(single, inputs, cp)
-    averaged = (total / cp.size).split([len(each) for each in gradients])
-    error = max(largest_error([loss], [expected_loss]), largest_error(averaged, expected))
-    arithmetic, memory = (cp.size * used[:2] / whole[:2]).tolist()
-    found = (re.search(r"sequence for .+? in \S+ \((\w+)\)", str(each.message)) for each in caught)
-    gathers = ", ".join(sorted({each[1] for each in found if each}))
+    try:
+        found = against_one_process(model, partial(train, inputs, cp), cp)
+    except Exception as error:
+        return Comparison(name, "FAILED", brief(error))
+    arithmetic, memory = (cp.size * share for share in found.shares[:2])
+    gathers = ", ".join(sorted({module for _, module in found.gathers}))
     verdict = "lean" if arithmetic <= MOST_ARITHMETIC and memory <= MOST_MEMORY else "right"
-    verdict = "WRONG" if not error <= TOLERANCE else "right by gathering" if gathers else verdict
-    return Comparison(name, verdict, gathers, (error, arithmetic, memory, used[2].item()))
+    verdict = "WRONG" if found.error > TOLERANCE else "right by gathering" if gathers else verdict
+    return Comparison(name, verdict, gathers, (found.error, arithmetic, memory, found.costs[2]))
 
 
 def run(arguments):
     transformers.logging.set_verbosity_error()
-    cp, known = sw.ContextParallel(timeout=300), classes()
-    if unknown := sorted(set(arguments.names) - set(known)):
-        raise ValueError(f"transformers has no recurrent class {', '.join(unknown)}")
-    names = progress(arguments.names or known, "Sweeping", cp.rank == 0)
+    cp = sw.ContextParallel(timeout=300)
+    names = progress(chosen(arguments.names, classes()), "Sweeping", cp.rank == 0)
     results = [compare(name, cp, arguments.tokens) for name in names]
-    if cp.rank:
-        return 0
-    verdicts = [each.verdict for each in results]
-    counts = "; ".join(f"{verdicts.count(each)} {each}" for each in sorted(set(verdicts)))
-    print_table(counts, COLUMNS, [each.cells() for each in results])
+    verdicts = show(results, COLUMNS)
     heavy = any(each.name in LEAN and each.verdict != "lean" for each in results)
     return int("WRONG" in verdicts or "FAILED" in verdicts or heavy)
 

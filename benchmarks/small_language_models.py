@@ -15,12 +15,14 @@ from transformers.models.auto import modeling_auto
 
 VOCABULARY = 256
 _MOST_PARAMETERS = 10**7
+_LONGEST = {"rwkv": 48, "recurrent_gemma": 192}  # tokens; a loop in Python would take minutes
 _SPECIAL_TOKENS = 32  # at the end of the vocabulary
 
+_VOCABULARIES = r".*vocab(_size)?(_base|_per_layer_input)?|codebook_size|num_embeddings"
 # The first pattern that matches a field's whole name gives its value.
 _FIELDS = {
     r"indexer_kv_heads": 1,
-    r".*vocab(_size)?(_base|_per_layer_input)?|codebook_size|num_embeddings": VOCABULARY,
+    _VOCABULARIES: VOCABULARY,
     r"hidden_size_per_layer_input|.*_rank|.*state_size|mamba_d_state|hc_lowrank": 8,
     r"(qk_nope|qk_rope|v)_head_dim|qk_head_dim": 8,
     r"mamba_(d_head|head_?dim)": 16,
@@ -92,10 +94,11 @@ def classes():
     return dict(sorted((name, kind) for table in tables for kind, name in table.items()))
 
 
-def build(name, **settings):
+def build(name, vocabulary=VOCABULARY, **settings):
     """The same model at every call, with no dropout. `settings` go to its config."""
     model_class = getattr(transformers, name)
-    config = _shrunk(model_class.config_class(), {}, settings)
+    sizes = _FIELDS | {_VOCABULARIES: max(vocabulary, VOCABULARY)}
+    config = _shrunk(model_class.config_class(), sizes, {}, settings)
     # SDPA has no softcap, and transformers refuses the pair only when it runs.
     softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if softcap else {}
@@ -121,11 +124,18 @@ def inputs(model, length, batch=1):
     return text
 
 
+def checked_inputs(model, length):
+    """Raises if the small model does not run by itself."""
+    with torch.no_grad():
+        model(**inputs(model, 96))
+    return inputs(model, min(length, _LONGEST.get(model.config.model_type, length)))
+
+
 def _seeded():
     return torch.Generator().manual_seed(0)
 
 
-def _shrunk(config, tokens, settings=()):
+def _shrunk(config, sizes, tokens, settings=()):
     fields = {each.name: vars(config).get(each.name) for each in dataclasses.fields(config)}
     depth = getattr(config, "num_hidden_layers", None)
     per_layer = {
@@ -142,7 +152,7 @@ def _shrunk(config, tokens, settings=()):
         fields["vision_config"] = transformers.Gemma4VisionConfig()
     for name, value in fields.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            small[name] = _shrunk(value, tokens)
+            small[name] = _shrunk(value, sizes, tokens)
         elif isinstance(value, float) and re.search("drop|jitter", name):
             small[name] = 0.0
         elif re.fullmatch(_TOKEN, name) and isinstance(value, (int, list)):
@@ -153,7 +163,7 @@ def _shrunk(config, tokens, settings=()):
         elif name in ("image_size", "patch_size") and isinstance(value, (list, tuple)):
             small[name] = [_FIELDS[name]] * len(value)
         elif type(value) is int and value > 0:
-            matches = (size for pattern, size in _FIELDS.items() if re.fullmatch(pattern, name))
+            matches = (size for pattern, size in sizes.items() if re.fullmatch(pattern, name))
             if (size := next(matches, None)) is not None:
                 small[name] = size
     if (

@@ -265,7 +265,11 @@ MODELS = {
         _FOUR_AXES,
         lambda: {"hidden_states": tokens(), "img_ids": ids(TOKENS, 4), "txt_ids": ids(TEXT, 4)},
     ),
-    "FluxTransformer2DModel": ({}, tokens),
+    "FluxTransformer2DModel": (
+        {},
+        # It multiplies these by 1,000, and Inductor rounds the sine of a large angle differently.
+        lambda: {"hidden_states": tokens(), "timestep": tensor([0.003, 0.007])},
+    ),
     "GlmImageTransformer2DModel": (
         {"prior_vq_quantizer_codebook_size": 8},
         lambda: {

@@ -17,16 +17,19 @@ from torch.utils.flop_counter import flop_registry
 
 import seqweave as sw
 from benchmarks import small_models
+from benchmarks.comparison import TOLERANCE, averaged, gathers_in, largest_error, show
 from seqweave.cli import launch
-from seqweave.cli.output import print_table, progress
+from seqweave.cli.output import progress
 from seqweave.models.sharded.blocks import find_blocks
 
 RANKS = 3
-TOLERANCE = 1e-4  # of the largest value
 BFLOAT16_TOLERANCE = 2**-7  # a few float32 models round to bfloat16 inside
 ENOUGH = 73  # classes that must match with each rank under half of the work
 # They call FlexAttention, which has no backward on a CPU.
 FORWARD_ONLY = "AnyFlowFARTransformer3DModel", "Kandinsky6SRTransformer3DModel"
+# With or without seqweave, torch 2.13's vectorised CPU code gets the gradient of a norm wrong in
+# HunyuanVideo's block, whose input is transposed.
+SCALAR_CODE = {"cpp.simdlen": 1}
 COLUMNS = "Class", "Result", "Output error", "Gradient error", "Busiest rank", "Gathers, or reason"
 
 
@@ -109,21 +112,13 @@ def step(model, inputs, count=True):
     return outputs, gradients, products
 
 
-def largest_error(got, expected):
-    """Relative to each tensor's largest value. One that is nearly zero is judged by the others."""
-    pairs = [pair for pair in zip(got, expected, strict=True) if pair[1].numel()]
-    floor = 0.01 * max(truth.abs().max() for _, truth in pairs) + 1e-30
-    errors = [(each - truth).abs().max() / (truth.abs().max() + floor) for each, truth in pairs]
-    return torch.stack(errors).max().nan_to_num(torch.inf).item()
-
-
 def compare(name, cp, compiled=None):
     model, inputs = small_models.build(name)
     sw.enable_parallelism(model, cp)
     if compiled:
         torch.compiler.reset()
         for each in [model] if compiled == "whole" else find_blocks(model).values():
-            each.compile(fullgraph=True)
+            each.compile(fullgraph=True, options=SCALAR_CODE)
     backward = torch.set_grad_enabled(name not in FORWARD_ONLY)
     with backward, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -134,18 +129,14 @@ def compare(name, cp, compiled=None):
         except ValueError as error:
             return Result(name, refusal=re.split(r";| \(", str(error))[0])
         expected_outputs, expected_gradients, whole = step(*small_models.build(name))
-    flat = torch.cat([each.flatten() for each in gradients])
-    dist.all_reduce(flat)
-    parts = (flat / cp.size).split([each.numel() for each in gradients])
     found = [
         largest_error(outputs, expected_outputs),
-        largest_error(parts, [each.flatten() for each in expected_gradients]),
+        largest_error(averaged(gradients), expected_gradients),
         shared.flops / whole.flops,
     ]
     worst = torch.tensor(found)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    notes = (re.search("whole sequence for (.+?) in ", str(each.message)) for each in caught)
-    gathers = tuple(sorted({each[1] for each in notes if each}))
+    gathers = tuple(sorted({operation for operation, _ in gathers_in(caught)}))
     return Result(name, *worst.tolist(), gathers, whole.saw_bfloat16)
 
 
@@ -164,12 +155,9 @@ def run(arguments):
     results = [
         compare(name, cp, arguments.compile) for name in progress(names, "Sweeping", cp.rank == 0)
     ]
-    verdicts = [each.verdict for each in results]
-    if cp.rank == 0:
-        counts = "; ".join(f"{verdicts.count(each)} {each}" for each in sorted(set(verdicts)))
-        print_table(counts, COLUMNS, [each.cells() for each in results])
-        if arguments.markdown:
-            arguments.markdown.write_text(markdown(results))
+    verdicts = show(results, COLUMNS)
+    if cp.rank == 0 and arguments.markdown:
+        arguments.markdown.write_text(markdown(results))
     return int("WRONG" in verdicts or (not arguments.names and verdicts.count("matches") < ENOUGH))
 
 

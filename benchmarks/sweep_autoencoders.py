@@ -1,6 +1,5 @@
 """Run every autoencoder class in diffusers on 3 ranks, against one process."""
 
-import re
 import sys
 import warnings
 from functools import partial
@@ -12,11 +11,11 @@ import torch.distributed as dist
 
 import seqweave as sw
 from benchmarks import small_autoencoders, usage
+from benchmarks.comparison import TOLERANCE, averaged, gathers_in, largest_error, show
 from seqweave.cli import launch
-from seqweave.cli.output import print_table, progress
+from seqweave.cli.output import progress
 
 RANKS = 3
-TOLERANCE = 1e-4  # of the largest value
 ENOUGH = 27  # classes that must match with no gather before the output
 COLUMNS = "Class", "Result", "Output error", "Gradient error", "Arithmetic", "Memory", "Gathers"
 
@@ -68,14 +67,6 @@ def both_ways(model, sample, latents):
     return outputs, torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
-def error(got, expected):
-    """Relative to each tensor's largest value. One that is nearly zero is judged by the others."""
-    floor = 0.01 * max(each.abs().max() for each in expected)
-    pairs = zip(got, expected, strict=True)
-    errors = [(a - b).abs().max() / b.abs().max().clamp(min=floor) for a, b in pairs]
-    return torch.stack(errors).max().nan_to_num(torch.inf).item()
-
-
 def compare(name, cp, prepare=None, shares=True, **changes):
     """`prepare` changes both models, after one is made parallel."""
     (model, sample), (single, _) = (small_autoencoders.build(name, **changes) for _ in range(2))
@@ -88,13 +79,9 @@ def compare(name, cp, prepare=None, shares=True, **changes):
         warnings.simplefilter("always")
         outputs, gradients = both_ways(model, sample, latents)
     expected_outputs, expected_gradients = both_ways(single, sample, latents)
-    flat = torch.cat([each.flatten() for each in gradients])
-    dist.all_reduce(flat)
-    averaged = (flat / cp.size).split([each.numel() for each in gradients])
-
     found = [
-        max(error([a], [b]) for a, b in zip(outputs, expected_outputs, strict=True)),
-        error(averaged, [each.flatten() for each in expected_gradients]),
+        max(largest_error([a], [b]) for a, b in zip(outputs, expected_outputs, strict=True)),
+        largest_error(averaged(gradients), expected_gradients),
         0.0,
         0.0,
     ]
@@ -102,12 +89,12 @@ def compare(name, cp, prepare=None, shares=True, **changes):
         with torch.no_grad():
             way(model, given)  # a kernel's first call checks it, with memory of its own
         ours, whole = (usage.measure(cp, partial(way, each, given)) for each in (model, single))
-        found[0] = max(found[0], error([ours[0]], [whole[0]]))  # without gradients, too
+        found[0] = max(found[0], largest_error([ours[0]], [whole[0]]))  # without gradients, too
         found[2:] = [max(found[n + 1], cp.size * ours[n] / whole[n]) for n in (1, 2)]
     worst = torch.tensor(found)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    notes = (re.search("whole sequence for (.+?) in ", str(each.message)) for each in caught)
-    return Comparison(name, *worst.tolist(), tuple(sorted({each[1] for each in notes if each})))
+    gathers = tuple(sorted({operation for operation, _ in gathers_in(caught)}))
+    return Comparison(name, *worst.tolist(), gathers)
 
 
 def run(arguments):
@@ -119,10 +106,7 @@ def run(arguments):
     if unknown := sorted(set(names) - set(small_autoencoders.AUTOENCODERS)):
         raise ValueError(f"small_autoencoders.py cannot build {', '.join(unknown)}")
     results = [compare(name, cp) for name in progress(names, "Sweeping", cp.rank == 0)]
-    verdicts = [each.verdict for each in results]
-    if cp.rank == 0:
-        counts = "; ".join(f"{verdicts.count(each)} {each}" for each in sorted(set(verdicts)))
-        print_table(counts, COLUMNS, [each.cells() for each in results])
+    verdicts = show(results, COLUMNS)
     matches = sum(
         each.verdict == "matches" and each.name.startswith("Autoencoder") for each in results
     )

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from benchmarks import recurrent_sweep
-from benchmarks.sweep import largest_error
+from benchmarks.comparison import largest_error
 from tests.models.recurrent import stand_ins
 
 transformers.logging.set_verbosity_error()
@@ -202,7 +202,9 @@ def test_a_recurrence_with_no_rule_gathers_and_names_its_layer(ranks):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("name", [DELTA, "Mamba2ForCausalLM", "MambaForCausalLM"])
+@pytest.mark.parametrize(
+    "name", [DELTA, "Mamba2ForCausalLM", pytest.param("MambaForCausalLM", marks=pytest.mark.slow)]
+)
 def test_a_block_compiles_whole(name, ranks):
     torch.compiler.reset()
     model, single = pair(name)

@@ -9,16 +9,25 @@ READY := .venv/ready
 test: lint
 	$(BIN)/pytest -q -m "not slow"
 
-test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+LIBRARIES := tests/models/sharded/test_libraries.py
+
+test-slow: .venv/libraries
+	PYTHONPATH=$(CURDIR)/$< TRITON_INTERPRET=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q $(LIBRARIES)
+	$(BIN)/pytest -q -m slow --ignore $(LIBRARIES) $(ARGS)
+
+# Apart, since the hosts import bitsandbytes wherever they find it, and it asks the hub for kernels.
+.venv/libraries: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ \
+		bitsandbytes cache-dit liger-kernel
+	touch $@
 
 # The ends of the ranges in pyproject.toml. Each of these torch builds takes gigabytes.
 oldest := torch==2.11.0 transformers==5.27.0 diffusers==0.43.0
 newest := torch==2.14.1 transformers diffusers
 
 test-versions: .venv-oldest/ready .venv-newest/ready
-	.venv-oldest/bin/pytest -q $(ARGS)
-	.venv-newest/bin/pytest -q $(ARGS)
+	.venv-oldest/bin/pytest -q -m "not slow" $(ARGS)
+	.venv-newest/bin/pytest -q -m "not slow" $(ARGS)
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

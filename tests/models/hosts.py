@@ -101,8 +101,8 @@ def flux2():
     return model, {**call, "guidance": steps() / 10, "img_ids": call["img_ids"].expand(2, -1, -1)}
 
 
-def qwen_image():
-    config = {**_FLUX, "num_layers": 2, "out_channels": 1, "axes_dims_rope": (4, 4, 4)}
+def qwen_image(num_layers=2):
+    config = {**_FLUX, "num_layers": num_layers, "out_channels": 1, "axes_dims_rope": (4, 4, 4)}
     return diffusers.QwenImageTransformer2DModel(**config, zero_cond_t=True), {
         "hidden_states": torch.randn(2, IMAGE, 4),
         "encoder_hidden_states": torch.randn(2, TEXT, 8),

@@ -1,0 +1,139 @@
+"""Users' libraries in a model. `make test-slow` installs them, and has Triton interpret kernels."""
+
+import copy
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import seqweave as sw
+from tests.models import hosts
+from tests.models.transformers.models import tiny, tokens
+
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(3)]
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("build", [hosts.wan, hosts.qwen_image])
+@torch.no_grad()
+def test_cache_dit_skips_the_steps_that_one_process_skips(build, early):
+    import cache_dit
+
+    original, call = build(num_layers=3)
+    name, pattern = (
+        ("blocks", "Pattern_2") if build is hosts.wan else ("transformer_blocks", "Pattern_1")
+    )
+    call.pop("controlnet_block_samples", None)  # cache-dit runs the blocks as one
+    steps = [{**call, "timestep": call["timestep"] + each} for each in (0, 1e-4, 2e-4, 3, 3.0001)]
+    steps[2]["hidden_states"] = call["hidden_states"].clone()
+    steps[2]["hidden_states"].flatten(1)[:, :2] += 3  # in the first rank's tokens alone
+
+    def run(threshold, parallel):
+        model, ran, outputs = copy.deepcopy(original).eval(), [], []
+        blocks = getattr(model, name)
+        blocks[-1].register_forward_hook(lambda *_: ran.append(len(outputs)))
+        if parallel and early:
+            sw.enable_parallelism(model)
+        adapter = cache_dit.BlockAdapter(
+            transformer=model, blocks=blocks, forward_pattern=cache_dit.ForwardPattern[pattern]
+        )
+        config = cache_dit.DBCacheConfig(
+            Fn_compute_blocks=1,
+            max_warmup_steps=1,
+            num_inference_steps=len(steps),
+            residual_diff_threshold=threshold,
+        )
+        cache_dit.enable_cache(adapter, cache_config=config)
+        if parallel and not early:
+            sw.enable_parallelism(model)
+        for step in steps:
+            outputs.append(model(**step).sample)
+        return ran, outputs
+
+    patterns = set()
+    for threshold in (0.003, 0.03, 0.3):
+        ran, outputs = run(threshold, True)
+        assert_close((ran, outputs), run(threshold, False), **hosts.CLOSE)
+        patterns.add(tuple(ran))
+    assert len(patterns) > 1, patterns
+
+
+def checked(model, training=True):
+    ids = tokens(47)
+    report = sw.check_model(model.train(training), None, input_ids=ids, labels=ids, use_cache=False)
+    assert report.right, report
+    return report
+
+
+def quantised(folder, **options):
+    """A Llama with LoRA adapters, as for QLoRA."""
+    tiny(hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(folder)
+    torch.distributed.barrier()
+    config = transformers.BitsAndBytesConfig(**options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, dtype=torch.float32, device_map="cpu"
+    )
+    torch.manual_seed(0)
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, adapters)
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_bitsandbytes_runs_on_shards(bits, tmp_path):
+    report = checked(quantised(tmp_path, **{bits: True}, llm_int8_threshold=0.0))
+    assert not report.gathers and max(report.arithmetic) < 1.35 / 3
+
+
+def test_int8_outliers_are_picked_over_all_tokens(tmp_path):
+    model = quantised(tmp_path, load_in_8bit=True)  # in training, a CPU does not use int8
+    assert any("MatMul8bitLt" in str(each) for each in checked(model, training=False).gathers)
+
+
+class KernelFloat(float):
+    def to(self, dtype):
+        return float(self)
+
+
+@pytest.mark.parametrize("fused_head", [False, True])
+def test_liger_runs_on_shards(fused_head):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from triton import language
+
+    with (
+        mock.patch.dict(vars(transformers.models.llama.modeling_llama)),
+        mock.patch.dict(vars(torch.nn.functional)),
+        # Triton's interpreter has no libdevice, and leaves a float argument as Python's.
+        mock.patch("liger_kernel.ops.swiglu.float", KernelFloat, create=True),
+        mock.patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: language.rsqrt(x)),
+    ):
+        model = tiny(num_hidden_layers=1)
+        apply_liger_kernel_to_llama(
+            model=model, cross_entropy=not fused_head, fused_linear_cross_entropy=fused_head
+        )
+        report = checked(model)
+    assert not report.gathers and max(report.arithmetic) < 1.35 / 3, report
+
+
+def test_a_bare_triton_launch_runs_on_shards():
+    import triton
+    from triton import language as tl
+
+    @triton.jit
+    def normalise(source, target, width: tl.constexpr):
+        row = tl.program_id(0) * width + tl.arange(0, width)
+        values = tl.load(source + row)
+        tl.store(target + row, values / tl.sqrt(tl.sum(values * values)))
+
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            x, out = x.contiguous(), torch.empty_like(x, memory_format=torch.contiguous_format)
+            normalise[(x.numel() // x.size(-1),)](x, out, x.size(-1))
+            return out
+
+    model = tiny(num_hidden_layers=1)
+    model.model.layers[0].input_layernorm = Norm()
+    with torch.no_grad():
+        assert not checked(model).gathers

@@ -1,0 +1,39 @@
+"""Hosts' models under Inductor with `fullgraph=True`, forward and backward."""
+
+import pytest
+import torch
+
+import seqweave as sw
+from benchmarks import small_language_models, sweep
+from tests.models.transformers.models import assert_same_step, packed
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.ranks(2),
+    pytest.mark.parametrize("compiled", ["whole", "blocks"]),
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "WanTransformer3DModel",
+        "FluxTransformer2DModel",
+        "HunyuanVideoTransformer3DModel",
+        "SD3Transformer2DModel",
+    ],
+)
+def test_a_diffusion_transformer(name, compiled):
+    result = sweep.compare(name, sw.ContextParallel(), compiled)
+    assert result.verdict.startswith("matches") and not result.gathers, result
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Gemma4ForCausalLM"])
+def test_a_language_model(name, compiled):
+    torch.compiler.reset()
+    settings = {"initializer_range": 0.2} | ({"sliding_window": 5} if "Gemma" in name else {})
+    alone, parallel = (small_language_models.build(name, **settings) for _ in "12")
+    sw.enable_parallelism(parallel, sharded_outputs=True)
+    for each in [parallel] if compiled == "whole" else parallel.model.layers:
+        each.compile(fullgraph=True)
+    assert_same_step(alone, parallel, packed())

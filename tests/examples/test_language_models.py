@@ -104,6 +104,7 @@ def test_finetuning_on_a_mesh_matches_a_plain_loop(options, tmp_path):
     assert_close(saved.state_dict(), model.state_dict(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process(options):
     command = [sys.executable, finetune.__file__, *options, "--tokens", "45", "--steps", "1000000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

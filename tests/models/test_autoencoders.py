@@ -46,6 +46,7 @@ def small_tiles(model):
     model.spatial_compression_ratio = 4
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_tiles_are_sharded_one_by_one():
     result = compare(WAN, sw.ContextParallel(), small_tiles, rows=14)
@@ -114,6 +115,7 @@ def test_a_unet_trains(checkpointing):
     assert parity.check(model, *inputs) == []
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @torch.no_grad()
 def test_a_decoder_compiles_whole():

@@ -21,7 +21,7 @@ def relative(got, exact):
 
 
 @pytest.mark.ranks(2, 3, 4)
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_uniform_inputs_meet_the_bounds(ranks, compiled):
     torch.compiler.reset()
     attend = sw.attention

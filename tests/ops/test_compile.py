@@ -24,7 +24,7 @@ def ring(ranks):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("built", ["inside", "outside"])
 def test_new_lengths_compile_once(ranks, backend, built):
     def inside(q, k, v, length, cp, return_lse, **_):

@@ -50,7 +50,7 @@ def check_report(folder, rank):
     return report
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("direction", ["forward", pytest.param("backward", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_the_others_raise_and_exit_normally_when_a_rank_is_lost(tmp_path, fault, direction):
     with job(3, "tests.ops.faulty_rank", fault, direction, tmp_path) as ranks:
@@ -91,6 +91,7 @@ def run_on_two_hosts(folder, script):
             time.sleep(0.2)
 
 
+@pytest.mark.slow
 def test_two_hosts_get_each_block_once_and_run_a_hybrid_until_their_link_is_cut(tmp_path):
     run_on_two_hosts(tmp_path, "tests.ops.faulty_rank cut backward")
     for rank in range(4):

@@ -243,7 +243,10 @@ def test_a_kernels_own_error_keeps_its_type_and_reaches_the_peers(ranks):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(("kind", "backend"), [("delta", "inductor"), ("mamba2", "aot_eager")])
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [pytest.param("delta", "inductor", marks=pytest.mark.slow), ("mamba2", "aot_eager")],
+)
 def test_one_graph_serves_every_length_and_packing(kind, backend, ranks):
     torch.compiler.reset()
     cp = sw.ContextParallel()

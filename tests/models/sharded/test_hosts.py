@@ -144,6 +144,7 @@ def test_autocast():
         assert errors[0] < 2 * errors[1]
 
 
+@pytest.mark.slow
 @on_three_ranks
 def test_a_compiled_diffusers_model():
     torch.compiler.reset()

@@ -55,6 +55,7 @@ def _without_files(seen):
     return {key: value for key, value in seen.items() if key != "files"}
 
 
+@pytest.mark.slow
 @each_split
 def test_saving_and_resuming(pool, replicas):
     options = {"optim": "adamw_torch", "adam_epsilon": 0.1}

@@ -20,7 +20,9 @@ def pair_of(name, **options):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Gemma4ForCausalLM"])
+@pytest.mark.parametrize(
+    "name", ["LlamaForCausalLM", pytest.param("Gemma4ForCausalLM", marks=pytest.mark.slow)]
+)
 def test_a_whole_model(name):
     alone, parallel = pair_of(name)
     compiled = torch.compile(parallel, fullgraph=True, backend="aot_eager")
@@ -37,6 +39,7 @@ def test_padding_and_the_cache_that_a_model_makes_by_default():
     assert_close(compiled.eval()(**inputs).logits, alone.eval()(**inputs).logits, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_new_lengths_share_a_graph():
     alone, parallel = pair_of("LlamaForCausalLM", sharded_outputs=True)

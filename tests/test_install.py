@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 import seqweave
@@ -58,7 +59,8 @@ def test_an_installed_copy_verifies(tmp_path, source):
     python = environment / "bin" / "python"
     outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     pip = sys.executable, "-m", "pip", "--python", python
-    run(*pip, "install", "--no-index", "--no-build-isolation", requirement, **outside)
+    # If pip resolved the dependencies, it could write another torch through the links.
+    run(*pip, "install", "--no-index", "--no-deps", "--no-build-isolation", requirement, **outside)
 
     assert (packages / "seqweave" / "py.typed").exists()
     assert not [
@@ -91,7 +93,13 @@ def test_no_two_classes_or_files_share_a_name():
 
 
 def test_torchs_private_names_are_reached_through_one_module():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    members = [
+        name for name in dir(torch.nn.Module()) + dir(torch.Tensor) if re.match("_[a-z]", name)
+    ]
+    private = re.compile(
+        r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._\w+\.default"
+        rf'|(?<!self)[."]({"|".join(members)})\b'
+    )
     files = [file for file in ROOT.glob("src/**/*.py") if private.search(file.read_text())]
     assert [file.name for file in files] == ["_compat.py"]
 

@@ -15,7 +15,8 @@ from transformers.models.auto import modeling_auto
 
 VOCABULARY = 256
 _MOST_PARAMETERS = 10**7
-_LONGEST = {"rwkv": 48, "recurrent_gemma": 192}  # tokens; a loop in Python would take minutes
+# Tokens. These loop over them in Python, which takes minutes, and gigabytes of profiler events.
+_LONGEST = {"rwkv": 48, "recurrent_gemma": 192, "zamba": 192}
 _SPECIAL_TOKENS = 32  # at the end of the vocabulary
 
 _VOCABULARIES = r".*vocab(_size)?(_base|_per_layer_input)?|codebook_size|num_embeddings"

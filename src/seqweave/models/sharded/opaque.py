@@ -119,11 +119,11 @@ class _OpaqueCall:
         if is_dynamo_compiling():
             return _traced_verdict(self._signature(key))
         sizes = self.sharding.layout.sizes
-        if min(sizes) == 0 or max(sizes) < _FEWEST or not self._fits_a_shard():
+        scalars = [each for each in inputs.leaves(self.arguments) if type(each) is int]
+        if min(sizes) == 0 or max(sizes) < _FEWEST or not self._fits_a_shard(scalars):
             return None
         args, kwargs = self.arguments
         settings, signature = Settings(owner, (*args, *kwargs.values())), self._signature(key)
-        scalars = [each for each in inputs.leaves(self.arguments) if type(each) is int]
         tensors = map(_without_tokens, self.tensors, self.dims)
         full = (
             signature,
@@ -159,13 +159,13 @@ class _OpaqueCall:
             [(each.dim(), dim) for each, dim in zip(self.tensors, self.dims, strict=True)]
         )
 
-    def _fits_a_shard(self) -> bool:
+    def _fits_a_shard(self, scalars: Sequence[int]) -> bool:
         """False if a number or an index may describe the whole, and lead a kernel astray."""
         shape, own = whole_shape(self.lead), self.sharding.dim
         spans = {
             math.prod(shape[a:b]) for a in range(own + 1) for b in range(own + 1, len(shape) + 1)
         }
-        if any(type(each) is int and each in spans for each in inputs.leaves(self.arguments)):
+        if not spans.isdisjoint(scalars):
             return False
         for each, dim in zip(self.tensors, self.dims, strict=True):
             if isinstance(each, Sharded):

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from seqweave import _compat
 from seqweave._compat import WRAPPED_CHILDREN
 
-_OVERRIDES = "_seqweave_overrides"  # on an object, as a list
+OVERRIDES = "_seqweave_overrides"  # on an object, as a list
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -89,7 +89,7 @@ def _own_keys(module: nn.Module) -> list[str]:
 def _remove(module: nn.Module, key: str) -> None:
     for each in _compat.module_hooks(module):
         each.pop(key, None)
-    for each in [] if _own_keys(module) else list(vars(module).get(_OVERRIDES, ())):
+    for each in [] if _own_keys(module) else list(vars(module).get(OVERRIDES, ())):
         if each.wrapper is _with_hooks:
             each.remove()
 
@@ -121,7 +121,7 @@ def override(
 
 def rewrap(module: Any, old: Callable[..., Any], new: Callable[..., Any]) -> None:
     """Give an override another wrapper."""
-    for each in vars(module)[_OVERRIDES]:
+    for each in vars(module)[OVERRIDES]:
         each.wrapper = new if each.wrapper is old else each.wrapper
 
 
@@ -134,7 +134,7 @@ class _Override:
         self.module, self.name, self.bound = module, name, bound
         self.wrapper: Callable[..., Any] | None = wrapper
         self.method, self.of_class = getattr(module, name), name not in vars(module)
-        self.index = index = len(vars(module).setdefault(_OVERRIDES, []))
+        self.index = index = len(vars(module).setdefault(OVERRIDES, []))
 
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             own = self._seqweave_overrides[index]
@@ -151,19 +151,19 @@ class _Override:
         signature = signature.replace(parameters=[first, *signature.parameters.values()])
         vars(method).update(__signature__=signature, seqweave_index=index)
         method.__name__ = name  # by which a method is pickled
-        vars(module)[_OVERRIDES].append(self)
+        vars(module)[OVERRIDES].append(self)
         vars(module)[name] = types.MethodType(_compat.never_compiled(method, callees=False), module)
 
     def remove(self) -> None:
         """One that another wrapper has covered stays, and passes calls on."""
         self.wrapper, self.bound, own = None, (), vars(self.module)
-        while (links := own.get(_OVERRIDES)) and links[-1].wrapper is None and links[-1].on_top():
+        while (links := own.get(OVERRIDES)) and links[-1].wrapper is None and links[-1].on_top():
             last = links.pop()
             own[last.name] = last.method
             if last.of_class:
                 del own[last.name]
             if not links:
-                del own[_OVERRIDES]
+                del own[OVERRIDES]
 
     def on_top(self) -> bool:
         function = getattr(vars(self.module).get(self.name), "__func__", None)

@@ -18,9 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqweave.models import hooks
+
 _DEPTH = 4  # of objects within objects, from an argument or a module's attribute
 _ITEMS = 256  # of one container
-_BOOKKEEPING = {*vars(nn.Module()), "_seqweave_overrides"} - {"training"}
+_BOOKKEEPING = {*vars(nn.Module()), hooks.OVERRIDES} - {"training"}
 
 
 class Settings:

@@ -8,13 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from torch.testing import assert_close
 
 import seqweave as sw
 from benchmarks import recurrent_sweep
-from benchmarks.comparison import largest_error
+from benchmarks.comparison import averaged, largest_error
 from tests.models.recurrent import stand_ins
 
 transformers.logging.set_verbosity_error()
@@ -54,11 +53,9 @@ def step(model, inputs):
 
 def assert_same_step(model, single, inputs):
     (loss, gradients), (expected_loss, expected) = step(model, inputs), step(single, inputs)
-    total = torch.cat([each.flatten() for each in gradients])
-    dist.all_reduce(total)
-    averaged = (total / dist.get_world_size()).split([each.numel() for each in expected])
+    gradients = averaged(gradients)
     assert_close(loss, expected_loss)
-    assert largest_error(averaged, [each.flatten() for each in expected]) < 1e-4
+    assert largest_error(gradients, expected) < 1e-4
 
 
 def generated(model, inputs, **options):

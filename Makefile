@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 
 .PHONY: test test-slow test-versions lint reference demo fuzz soak gpu-check check-autoencoder
-.PHONY: bench bench-counts bench-scaling bench-routes bench-sparse bench-trainers bench-render
+.PHONY: bench bench-counts bench-scaling bench-sparse bench-trainers bench-render
 .PHONY: sweep sweep-language sweep-recurrent sweep-autoencoders
 
 test: lint
@@ -57,9 +57,6 @@ fuzz: $(READY)
 
 bench-scaling: $(READY)
 	$(BIN)/python -m benchmarks.scaling
-
-bench-routes: $(READY)
-	$(BIN)/python -m benchmarks.routes $(ARGS)
 
 bench-trainers: $(READY)
 	$(BIN)/python -m benchmarks.trainer_memory $(ARGS)

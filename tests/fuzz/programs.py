@@ -85,7 +85,7 @@ def layout_of(draw, length, ranks, depth=2):
     return f"sw.Layout.{kind}({length}, {ranks}{more})"
 
 
-def context_of(draw, ranks, released):
+def context_of(draw, ranks):
     given = {}
     if draw.integer(0, 5):
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
@@ -95,7 +95,7 @@ def context_of(draw, ranks, released):
         given["config"] = (
             f"sw.ContextParallelConfig{ulysses, ring, ranks // ulysses // ring, method}"
         )
-    if not released and draw.integer(0, 3):
+    if draw.integer(0, 3):
         # With launches for free, even these sizes are cut into chunks of heads.
         rates = draw.choice(
             "", ", flops=1e6, within_host=1e6, multiprocessors=1", ", multiprocessors=0"
@@ -104,8 +104,7 @@ def context_of(draw, ranks, released):
     return given
 
 
-def program(draw, ranks=None, released=False):
-    """With `released`, it uses only what the first release has."""
+def program(draw, ranks=None):
     ranks = ranks or draw.choice(1, *[2] * 7, *[3] * 9, *[4] * 6, 6, 8)
     longest = draw.choice(6, 16, 40)
     keys = draw.integer(0, longest)
@@ -119,7 +118,7 @@ def program(draw, ranks=None, released=False):
         side, extra = draw.choice("front", "rear"), draw.integer(0, 4)
         given["joint"] = side, extra, extra + (side == "front") * draw.choice(0, 2)
         queries, keys = queries + extra, keys + given["joint"][2]
-    context = context_of(draw, ranks, released)
+    context = context_of(draw, ranks)
     if draw.integer(0, 3):
         given["mask"] = f"lambda sw: {mask_of(draw, batch, heads, queries, keys)}"
     elif not any(word in "".join(layouts) for word in ("replicated", "concat")) and draw.once_in(2):
@@ -142,7 +141,7 @@ def program(draw, ranks=None, released=False):
     given["backend"] = draw.choice(None, None, "'math'", *["'windowed'"] * 2 * plain)
     if context:
         given["context"] = f"dict({', '.join(f'{name}={each}' for name, each in context.items())})"
-    if not released and draw.once_in(2):
+    if draw.once_in(2):
         given["thresholds"] = {
             "schedule.heads._WORTH_HIDING": 0,
             "backends.launches._SMALL": draw.choice(2**14, 0, 16),

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import sys
 import traceback
-from functools import partial
 
 import torch
 
@@ -52,9 +51,9 @@ def minimal(numbers, kind, options):
     return program(Draws(shrunk(numbers, fails)), **options)
 
 
-def on_real_ranks(seeds, ranks, released=False):
+def on_real_ranks(seeds, ranks):
     for seed in seeds:
-        source = program(Draws(seed=seed), ranks, released)
+        source = program(Draws(seed=seed), ranks)
         if error := error_of(source):
             raise AssertionError(f"seed {seed} on real ranks:\n{source}") from error
 
@@ -65,12 +64,11 @@ def main():
     parser.add_argument("--real", type=int, default=1000, help="further calls, on gloo ranks")
     parser.add_argument("--seed", type=int, default=0, help="the first call's")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--released", action="store_true", help="use the first release's interface")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.calls)
     batches = [seeds[at : at + _BATCH] for at in range(0, len(seeds), _BATCH)]
     with multiprocessing.get_context("forkserver").Pool(arguments.workers, start_worker) as workers:
-        reports = workers.imap(partial(first_failure, released=arguments.released), batches)
+        reports = workers.imap(first_failure, batches)
         for batch, report in zip(batches, reports, strict=True):
             if report:
                 return report
@@ -78,7 +76,7 @@ def main():
                 print(f"{batch.stop - seeds.start:,} calls passed", flush=True)
     pool, more = Pool(), range(seeds.stop, seeds.stop + arguments.real)
     for ranks, share in ((3, more[::2]), (4, more[1::2])):
-        keywords = {"seeds": share, "ranks": ranks, "released": arguments.released}
+        keywords = {"seeds": share, "ranks": ranks}
         pool.run(ranks, on_real_ranks, keywords)
     pool.stop()
     print(f"{len(more):,} calls on real ranks passed")

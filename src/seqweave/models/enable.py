@@ -33,7 +33,7 @@ _ADAPTERS: list[Any] = [
 
 
 def enable_parallelism(
-    target: Any = None,
+    target: Any,
     cp: Any = None,
     *,
     config: Any = None,
@@ -43,7 +43,6 @@ def enable_parallelism(
     sharded_outputs: bool = False,
     components: str | Sequence[str] | None = None,
     broadcast_inputs: bool = False,
-    model: Any = None,
 ) -> None:
     """Make each rank compute its share of a model's tokens.
 
@@ -63,12 +62,13 @@ def enable_parallelism(
         components: The names of the parts of a pipeline to shard, or "all".
         broadcast_inputs: Give every rank the first rank's inputs and random state, instead of
             comparing them.
-        model: Another name for `target`.
 
     Raises:
         ValueError: The target is parallel already, has no place to shard, or the arguments clash.
     """
-    target, cp = _either("target", target, "model", model), _either("cp", cp, "config", config)
+    if cp is not None and config is not None:
+        raise ValueError("config is another name for cp; pass one of them")
+    cp = config if cp is None else cp
     manual = plan is not None or sharded_inputs
     if trainers.accepts(target):
         enable = partial(enable_parallelism, plan=plan, layout=layout, components=components)
@@ -129,12 +129,6 @@ def is_parallel(model: nn.Module) -> bool:
 
 def route_of(model: nn.Module) -> ShardedRoute | None:
     return getattr(vars(hooks.unwrapped(model)).get(_UNDO), "route", None)
-
-
-def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
-    if value is not None and other is not None:
-        raise ValueError(f"{other_name} is another name for {name}; pass one of them")
-    return other if value is None else value
 
 
 def _install(route: ShardedRoute, undo: contextlib.ExitStack) -> None:

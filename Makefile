@@ -9,7 +9,7 @@ READY := .venv/ready
 test: lint
 	$(BIN)/pytest -q -m "not slow"
 
-LIBRARIES := tests/models/sharded/test_libraries.py
+LIBRARIES := tests/sharded/test_libraries.py
 
 test-slow: .venv/libraries
 	PYTHONPATH=$(CURDIR)/$< TRITON_INTERPRET=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q $(LIBRARIES)
@@ -65,13 +65,13 @@ bench-sparse: $(READY)
 	$(BIN)/python -m benchmarks.sparse $(ARGS)
 
 sweep: $(READY)
-	$(BIN)/python -m benchmarks.sweep $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.language_sweep)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.recurrent_sweep)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.sweep_autoencoders)
+	$(BIN)/python -m tests.sweep.diffusion $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.sweep.language)
+	$(if $(ARGS),,$(BIN)/python -m tests.sweep.recurrent)
+	$(if $(ARGS),,$(BIN)/python -m tests.sweep.autoencoders)
 
 sweep-autoencoders: $(READY)
-	$(BIN)/python -m benchmarks.sweep_autoencoders $(ARGS)
+	$(BIN)/python -m tests.sweep.autoencoders $(ARGS)
 
 check-autoencoder: $(READY)
 	$(BIN)/python -m benchmarks.pretrained_autoencoder $(ARGS)
@@ -80,13 +80,13 @@ bench-render: $(READY)
 	$(BIN)/python -m benchmarks.render $(ARGS)
 
 sweep-language: $(READY)
-	$(BIN)/python -m benchmarks.language_sweep $(ARGS)
+	$(BIN)/python -m tests.sweep.language $(ARGS)
 
 sweep-recurrent: $(READY)
-	$(BIN)/python -m benchmarks.recurrent_sweep $(ARGS)
+	$(BIN)/python -m tests.sweep.recurrent $(ARGS)
 
 soak: $(READY)
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m tests.fuzz.soak $(ARGS)
 
 # With the Python at hand, which has the machine's own torch and kernels. It installs nothing.
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

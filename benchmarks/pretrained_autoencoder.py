@@ -10,11 +10,11 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
 import seqweave as sw
-from benchmarks import usage
-from benchmarks.comparison import TOLERANCE, largest_error
-from benchmarks.sweep_autoencoders import decode, encode
 from seqweave.cli import launch
 from seqweave.cli.output import print_table
+from tests import usage
+from tests.sweep.autoencoders import decode, encode
+from tests.sweep.comparison import TOLERANCE, largest_error
 
 SIZE = 96, 200  # 25 latent rows
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import seqweave as sw
-from benchmarks import usage
 from seqweave.cli import launch
 from seqweave.cli.output import print_table
+from tests import usage
 
 MOST = 1.15  # of an even share, with everything sharded
 TOLERANCE = 1e-4

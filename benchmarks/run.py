@@ -11,12 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import network
 from benchmarks.ratios import Ratio
 from benchmarks.workloads import GAUGE, HEAD_SIZE, WORKLOADS
 from seqweave.cli import launch
 from seqweave.cli.main import main as seqweave
 from seqweave.cli.output import print_table
+from tests import network
 
 MEGABITS = 400
 WIRES = ("loopback", "link")

@@ -88,11 +88,11 @@ def test_only_the_designed_names_are_exported():
 def test_no_two_classes_or_files_share_a_name():
     files = [file for file in ROOT.glob("src/**/*.py") if not file.stem.startswith("__")]
     classes = [name for f in files for name in re.findall(r"^class (\w+)", f.read_text(), re.M)]
-    for names in (classes, [file.stem for file in files]):
+    for names in (classes, [file.stem for file in files if file.parent.name != "_torch"]):
         assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
-def test_torchs_private_names_are_reached_through_one_module():
+def test_torchs_private_names_are_reached_through_one_package():
     members = [
         name for name in dir(torch.nn.Module()) + dir(torch.Tensor) if re.match("_[a-z]", name)
     ]
@@ -101,7 +101,7 @@ def test_torchs_private_names_are_reached_through_one_module():
         rf'|(?<!self)[."]({"|".join(members)})\b'
     )
     files = [file for file in ROOT.glob("src/**/*.py") if private.search(file.read_text())]
-    assert [file.name for file in files] == ["_compat.py"]
+    assert {file.parent.name for file in files} == {"_torch"}
 
 
 def test_values_schedules_and_backends_know_nothing_of_processes():

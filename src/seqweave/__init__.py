@@ -23,10 +23,10 @@ from seqweave.models.check import check_model
 from seqweave.models.enable import disable_parallelism, enable_parallelism
 from seqweave.models.manual.interception import context_parallel
 from seqweave.models.manual.plans import Gather, Split
-from seqweave.models.sharded.fused import token_wise
 from seqweave.scan import scan
 from seqweave.schedule.clusters import Cluster
 from seqweave.scope import attention_backend
+from seqweave.sharded.fused import token_wise
 
 __version__ = "0.1.0"
 

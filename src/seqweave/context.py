@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm import process_groups
 from seqweave.comm.cp_group import CPGroup
 from seqweave.comm.record import Record
@@ -165,7 +165,7 @@ class ContextParallel:
         if torch.compiler.is_compiling() and -tensor.dim() <= dim < tensor.dim():
             # The compiler needs the result's length beforehand.
             length = int(self._all_gather(integers([tensor.size(dim)])).sum())
-            _compat.check(length >= 0)
+            _torch.dispatch.check(length >= 0)
         return unshard_op(tensor, self._handle, [], "", dim, length, gradients, deferred_error)[0]
 
     def _all_gather(self, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seqweave import _compat, limits
+from seqweave import _torch, limits
 from seqweave.context import ContextParallel
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
@@ -106,7 +106,7 @@ def _most_runs(layout: Layout, rank: int) -> int:
     if torch.compiler.is_compiling() and all(kind in _MOST_RUNS for kind in kinds):
         return sum(_MOST_RUNS[kind] for kind in kinds)
     runs = int(run_count_op(layout.spec, list(layout.data), rank).clamp(min=1))
-    _compat.check(runs >= 1)
+    _torch.dispatch.check(runs >= 1)
     return runs
 
 

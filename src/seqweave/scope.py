@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends.registry import check_name
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
@@ -114,11 +114,11 @@ def attention_backend(name: str) -> Iterator[None]:
         yield
 
 
-@_compat.never_compiled
+@_torch.compiler.never_compiled
 def assign(target: object, name: str, value: object) -> None:
     """`setattr` as a `forward_only` effect."""
     if torch.compiler.is_dynamo_compiling():
-        _compat.unchecked_side_effect(_assign, target, name, value)
+        _torch.compiler.unchecked_side_effect(_assign, target, name, value)
     else:
         setattr(target, name, value)
 
@@ -126,7 +126,7 @@ def assign(target: object, name: str, value: object) -> None:
 def forward_only(effect: Callable[..., None], *arguments: Any) -> None:
     """Run a side effect that backward need not repeat. A compiled checkpoint refuses any other."""
     if torch.compiler.is_compiling():
-        _compat.unchecked_side_effect(effect, *arguments)
+        _torch.compiler.unchecked_side_effect(effect, *arguments)
     else:
         effect(*arguments)
 

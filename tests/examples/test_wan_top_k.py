@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.small_models import build
 from examples.wan_top_k import use_top_k
-from tests.models.sharded.parity import check
+from tests.sharded.parity import check
+from tests.zoo.small_models import build
 
 
 def test_keeping_every_block_is_wan_itself_and_keeping_few_is_not():

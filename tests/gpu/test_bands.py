@@ -8,8 +8,8 @@ from torch import nn
 
 import seqweave as sw
 from tests.gpu.cases import DEVICE, needs_accelerator
-from tests.models.sharded.test_windows import Bands
 from tests.reference import summed
+from tests.sharded.test_windows import Bands
 
 pytestmark = needs_accelerator
 

@@ -17,9 +17,9 @@ from tests.gpu.cases import (
     syncs_forbidden,
 )
 from tests.gpu.test_kernels import compare_alone, usable
-from tests.models.sharded.test_sparse_models import LENGTH, model_of, tokens
 from tests.ops.test_sparse import own_rows, pairs_of, top_k
 from tests.reference import causal, compare, contexts, inputs, reference
+from tests.sharded.test_sparse_models import LENGTH, model_of, tokens
 
 pytestmark = needs_accelerator
 LONG = 1000

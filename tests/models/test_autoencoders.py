@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks import small_autoencoders, small_models
-from benchmarks.sweep_autoencoders import compare, decode
 from tests.models import hosts
-from tests.models.sharded import parity
+from tests.sharded import parity
+from tests.sweep.autoencoders import compare, decode
+from tests.zoo import small_autoencoders, small_models
 
 WAN, KL = "AutoencoderKLWan", "AutoencoderKL"
 

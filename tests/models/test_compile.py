@@ -17,7 +17,7 @@ from tests.models.models import (
     tokens,
     twins,
 )
-from tests.models.sharded import test_route
+from tests.sharded import test_route
 
 
 def compiled(model):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import seqweave as sw
-from benchmarks import small_language_models, sweep
 from tests.models.transformers.models import assert_same_step, packed
+from tests.sweep import diffusion as sweep
+from tests.zoo import small_language_models
 
 pytestmark = [
     pytest.mark.slow,

@@ -12,8 +12,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks import usage
 from seqweave.models.enable import is_parallel
+from tests import usage
 from tests.models import hosts
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

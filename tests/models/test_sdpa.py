@@ -4,7 +4,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.models.sdpa_call import sharded_sdpa
+from seqweave.sdpa_call import sharded_sdpa
 from tests.reference import EXACT
 
 # Query, key and value shapes, the mask's shape and dtype, and keywords.

@@ -11,8 +11,8 @@ import pytest
 import torch.distributed as dist
 
 import seqweave as sw
-from benchmarks import network
 from seqweave.backends.kernels.cpu_flash import CpuFlash
+from tests import network
 from tests.ops.faulty_rank import TIMEOUT
 from tests.reference import compare, inputs
 

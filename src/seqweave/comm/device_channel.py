@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm.host_channel import HostChannel, Work
 
 
@@ -30,7 +30,9 @@ class DeviceChannel:
         ranks = self.ranks
         operations = [(group.recv, each, ranks[peer]) for peer, each in receives.items()]
         operations += [(group.send, each, ranks[peer]) for peer, each in sends.items()]
-        return [(work, None) for work in _compat.batch_p2p(group, self.device, operations)]
+        return [
+            (work, None) for work in _torch.distributed.batch_p2p(group, self.device, operations)
+        ]
 
 
 class _PrivateNccl(DeviceChannel):
@@ -38,7 +40,7 @@ class _PrivateNccl(DeviceChannel):
 
     def __init__(self, like: dist.ProcessGroup, host: HostChannel, device: torch.device) -> None:
         store = dist.PrefixStore("nccl", host.store)
-        group = _compat.new_nccl_group(store, host.rank, host.size, device, like)
+        group = _torch.distributed.new_nccl_group(store, host.rank, host.size, device, like)
         super().__init__(group, tuple(range(host.size)), device)
 
     def close(self, failed: bool) -> None:

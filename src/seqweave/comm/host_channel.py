@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm import shutdown
 from seqweave.errors import CommunicationError
 from seqweave.schedule.clusters import CLUSTERS, detected_cluster
@@ -156,7 +156,7 @@ class HostChannel:
         """The collective, and where it puts the ranks' messages, which have one length."""
         inbox = bytearray(self.size * len(message))
         boxes = (torch.frombuffer(box, dtype=torch.uint8) for box in (inbox, bytearray(message)))
-        return _compat.all_gather_into(self.gloo, *boxes), inbox
+        return _torch.distributed.all_gather_into(self.gloo, *boxes), inbox
 
     def all_gather(self, operation: str, message: bytes) -> list[bytes]:
         work, inbox = self.start_all_gather(message)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm import shutdown
 from seqweave.config import ContextParallelConfig
 
@@ -66,7 +66,7 @@ def _select_device(accelerator: torch.device) -> str:
 @contextlib.contextmanager
 def pretending(rank: int, size: int) -> Iterator[None]:
     """Be one rank of a world that is not there: transfers return at once, and deliver nothing."""
-    _compat.register_fake_backend()
+    _torch.distributed.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
     try:
         yield
@@ -90,7 +90,7 @@ def from_mesh(
             'pass the dimension that you mean, as in mesh["cp"]'
         )
     plane = mesh[names]
-    group = _compat.flattened_mesh(plane).get_group()
+    group = _torch.distributed.flattened_mesh(plane).get_group()
     ranks = plane.mesh if names == wanted else plane.mesh.T
     members = tuple(dist.get_group_rank(group, rank) for rank in ranks.flatten().tolist())
     return group, members, tuple(ranks.shape)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends import hardware
 from seqweave.comm import shutdown
 from seqweave.comm.buffers import BufferPool
@@ -121,7 +121,7 @@ class Transport:
             else:
                 group: Any = direct.group if direct else channel and channel.gloo
                 if method == "allgather":
-                    works = [(_compat.all_gather_into(group, target, source), None)]
+                    works = [(_torch.distributed.all_gather_into(group, target, source), None)]
                 else:
                     options = dist.AllToAllOptions()
                     works = [(group.alltoall_base(target, source, *splits, options), None)]

@@ -8,8 +8,8 @@ from torch import nn
 
 from seqweave import scope
 from seqweave.backends.registry import check_name
+from seqweave.integrations.diffusers import cp_plans, pipelines
 from seqweave.models import hooks
-from seqweave.models.diffusers import cp_plans, pipelines
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.scope import Scope
 

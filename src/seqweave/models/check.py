@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.context import ContextParallel
 from seqweave.models import costs, enable, generators, hooks
-from seqweave.models.sharded.nested import find, replace
-from seqweave.models.sharded.tensor import whole
+from seqweave.nested import find, replace
+from seqweave.sharded.tensor import whole
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _report(
     outputs, gradients, arithmetic, memory = cp._all_gather(torch.tensor(own)).T.tolist()
     halves = torch.bfloat16, torch.float16
     rounds = any(each.dtype in halves for each in (*model.parameters(), *expected.outputs))
-    rounds = rounds or _compat.any_autocast_enabled()
+    rounds = rounds or _torch.dispatch.any_autocast_enabled()
     on_cpu = all(each.device.type == "cpu" for each in expected.outputs)
     return ModelReport(
         output_error=max(outputs),

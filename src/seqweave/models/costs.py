@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm.record import Record
 
 
@@ -23,7 +23,7 @@ class StepCost:
     memory: int = 0  # bytes, beyond those that were in use before
 
 
-class FlopCount(_compat.TorchDispatchMode):
+class FlopCount(_torch.dispatch.TorchDispatchMode):
     """`record` is an open `cp.record()`, which knows the pairs that seqweave's attention scores."""
 
     def __init__(self, cost: StepCost, record: Record) -> None:
@@ -51,7 +51,7 @@ class FlopCount(_compat.TorchDispatchMode):
         elif "scaled_dot_product" in name:
             query, key, value = args[:3]
             pairs = math.prod(query.shape[:-1]) * key.size(-2)
-            causal = _compat.named_arguments(function, args, kwargs or {}).get("is_causal")
+            causal = _torch.dispatch.named_arguments(function, args, kwargs or {}).get("is_causal")
             self.cost.flops += (1 if causal else 2) * pairs * (query.size(-1) + value.size(-1))
         elif "grouped_mm" in name:
             self.cost.flops += 2 * out.numel() * args[0].size(-1)

@@ -12,15 +12,16 @@ from torch import nn
 
 from seqweave.config import ContextParallelConfig
 from seqweave.context import ContextParallel
+from seqweave.integrations import trainers, transformers
+from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
-from seqweave.models import hooks, trainers, transformers
-from seqweave.models.diffusers import cp_plans, pipelines, spatial
+from seqweave.models import hooks
 from seqweave.models.manual import plans
 from seqweave.models.manual.forward_pass import check_layout
 from seqweave.models.manual.wiring import Wiring
-from seqweave.models.sharded import functions, fused
-from seqweave.models.sharded.route import ShardedRoute
-from seqweave.models.sharded.rules import indexers
+from seqweave.models.route import ShardedRoute
+from seqweave.sharded import functions, fused
+from seqweave.sharded.rules import indexers
 
 _UNDO = "_seqweave_parallelism"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.models import hooks
 from seqweave.models.manual import interception
 from seqweave.scope import Scope
@@ -61,7 +61,7 @@ class Frame:
     def exit(self, module: nn.Module, saved: Any) -> None:
         """Runs even if the forward raised."""
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def _push(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inside, saved = self.enter(module, (args, kwargs))
         intercepts = inside.router is not None or inside.backend != "auto"
@@ -72,11 +72,11 @@ class Frame:
         scope.state.switch(inside)
         return self.arguments((args, kwargs), saved)
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def _leave(self, module: nn.Module, args: object, output: Any) -> Any:
         return self.leave(module, output, _innermost.cell.value.saved)
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def _pop(self, module: nn.Module, args: object, output: object) -> None:
         entry = _innermost.cell.value
         if entry is not None and entry.token == self._token:  # or an earlier hook raised

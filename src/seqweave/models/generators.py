@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
 from seqweave.context import ContextParallel
 from seqweave.encoding import freeze, target_of
@@ -30,7 +30,7 @@ def adopt_first(cp: ContextParallel, values: Iterable[Any] = ()) -> OwnStates:
     return _adopt(cp._cp_group, [each for each in values if isinstance(each, Generator)])
 
 
-@_compat.never_compiled
+@_torch.compiler.never_compiled
 def give_back(own: OwnStates) -> None:
     for generator, state in own:
         generator.set_state(state)

@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from seqweave import _compat
-from seqweave._compat import WRAPPED_CHILDREN
+from seqweave import _torch
+from seqweave._torch.modules import WRAPPED_CHILDREN
 
 OVERRIDES = "_seqweave_overrides"  # on an object, as a list
 
@@ -53,7 +53,7 @@ def _call(callback: Callable[[], object], *exception: object) -> None:
 def before(module: nn.Module, hook: Callable[..., Any], undo: contextlib.ExitStack) -> None:
     """Add a forward pre-hook with keywords, which runs after those that are there."""
     key = _free_key(module, hook, undo)
-    hooks, with_keywords, _, _ = _compat.module_hooks(module)
+    hooks, with_keywords, _, _ = _torch.modules.module_hooks(module)
     hooks[key], with_keywords[key] = hook, True
 
 
@@ -62,7 +62,7 @@ def after(
 ) -> None:
     """Add a forward hook, which runs before those that are there, `always` even on an error."""
     key = _free_key(module, hook, undo)
-    _, _, hooks, always_run = _compat.module_hooks(module)
+    _, _, hooks, always_run = _torch.modules.module_hooks(module)
     ordered = {key: hook, **hooks}
     hooks.clear()  # after `move_to_end`, torch 2.11's compiler would mix the hooks up
     hooks.update(ordered)
@@ -83,18 +83,20 @@ def _free_key(module: nn.Module, hook: Callable[..., Any], undo: contextlib.Exit
 
 
 def _own_keys(module: nn.Module) -> list[str]:
-    return [key for each in _compat.module_hooks(module) for key in each if isinstance(key, str)]
+    return [
+        key for each in _torch.modules.module_hooks(module) for key in each if isinstance(key, str)
+    ]
 
 
 def _remove(module: nn.Module, key: str) -> None:
-    for each in _compat.module_hooks(module):
+    for each in _torch.modules.module_hooks(module):
         each.pop(key, None)
     for each in [] if _own_keys(module) else list(vars(module).get(OVERRIDES, ())):
         if each.wrapper is _with_hooks:
             each.remove()
 
 
-@partial(_compat.never_compiled, callees=False)
+@partial(_torch.compiler.never_compiled, callees=False)
 def _with_hooks(
     module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -102,7 +104,7 @@ def _with_hooks(
     try:
         return forward(*args, **kwargs)
     except (KeyboardInterrupt, SystemExit):
-        _, _, hooks, always_run = _compat.module_hooks(module)
+        _, _, hooks, always_run = _torch.modules.module_hooks(module)
         for key in list(hooks):
             if isinstance(key, str) and key in always_run:
                 hooks[key](module, args, None)
@@ -152,7 +154,9 @@ class _Override:
         vars(method).update(__signature__=signature, seqweave_index=index)
         method.__name__ = name  # by which a method is pickled
         vars(module)[OVERRIDES].append(self)
-        vars(module)[name] = types.MethodType(_compat.never_compiled(method, callees=False), module)
+        vars(module)[name] = types.MethodType(
+            _torch.compiler.never_compiled(method, callees=False), module
+        )
 
     def remove(self) -> None:
         """One that another wrapper has covered stays, and passes calls on."""
@@ -174,7 +178,7 @@ class _Override:
 def running_modules() -> list[nn.Module]:
     """Innermost first. Read from the stack, since a hook on every module would slow every call."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    calls = (frame for frame in frames if frame.f_code.co_name == _compat.MODULE_CALL)
+    calls = (frame for frame in frames if frame.f_code.co_name == _torch.modules.MODULE_CALL)
     return [each for frame in calls if isinstance(each := frame.f_locals.get("self"), nn.Module)]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.context import ContextParallel
-from seqweave.models import hooks, trainers
+from seqweave.integrations import trainers
+from seqweave.models import hooks
 
 _open = scope.PerThread(())  # the contexts that have a step open
 
@@ -20,19 +21,19 @@ _open = scope.PerThread(())  # the contexts that have a step open
 class Step:
     """Encloses a call of a model. Only the outermost counts, and a checkpoint's replay does not."""
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def __init__(self, cp: ContextParallel) -> None:
         self.cp, self.outer = cp, _open.cell.value
-        replay = not torch.compiler.is_dynamo_compiling() and _compat.in_backward()
+        replay = not torch.compiler.is_dynamo_compiling() and _torch.autograd.in_backward()
         self.opens = cp.size > 1 and not replay and not any(cp is each for each in self.outer)
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def __enter__(self) -> None:
         if self.opens:
             self.cp._open_forward()
             scope.assign(_open.cell, "value", (*self.outer, self.cp))
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.opens:
             return
@@ -46,11 +47,11 @@ class Step:
 
 def keep_in_step(model: nn.Module, cp: ContextParallel, undo: ExitStack) -> None:
     """Make each call a step, with its hooks. A model that was compiled earlier skips the outer."""
-    for name in ("forward", _compat.MODULE_CALL):
+    for name in ("forward", _torch.modules.MODULE_CALL):
         hooks.override(model, name, _in_step, cp, undo=undo)
 
 
-@partial(_compat.never_compiled, callees=False)
+@partial(_torch.compiler.never_compiled, callees=False)
 def _in_step(
     model: nn.Module, method: Callable[..., Any], cp: ContextParallel, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -8,7 +8,7 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.context import ContextParallel
 from seqweave.encoding import freeze
 
@@ -40,7 +40,7 @@ def warn_if_different(cp: ContextParallel, model: nn.Module) -> None:
 
 def _is_whole(parameter: Tensor) -> bool:
     """FSDP, ZeRO and tensor parallelism hold a part on each rank, and offloading holds none."""
-    parted = (*_compat.FSDP_PART_FLAGS, "ds_id", "tensor_model_parallel")
+    parted = (*_torch.modules.FSDP_PART_FLAGS, "ds_id", "tensor_model_parallel")
     if any(getattr(parameter, name, False) is not False for name in parted):
         return False
     if isinstance(parameter, nn.parameter.UninitializedParameter):

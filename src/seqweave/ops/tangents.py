@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from seqweave import _compat
+from seqweave import _torch
 
 
 def tangent_error(values: Iterable[object]) -> str:
     """What to tell a caller if one of these has a tangent, and otherwise nothing."""
-    if _compat.forward_ad_level() < 0:
+    if _torch.autograd.forward_ad_level() < 0:
         return ""
     if not any(_has_tangent(value) for value in values if isinstance(value, Tensor)):
         return ""
@@ -20,10 +20,10 @@ def tangent_error(values: Iterable[object]) -> str:
 def _has_tangent(tensor: Tensor) -> bool:
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return True
-    if not _compat.functorch_transforms_active():
+    if not _torch.autograd.functorch_transforms_active():
         return False
     # The tangent of an outer `torch.func.jvp` shows only outside the inner one.
-    transform = _compat.current_functorch_transform()
-    outside = _compat.unwrap_for_grad(tensor, transform.level())
+    transform = _torch.autograd.current_functorch_transform()
+    outside = _torch.autograd.unwrap_for_grad(tensor, transform.level())
     with transform.lower():
         return _has_tangent(outside)

@@ -12,9 +12,9 @@ import transformers
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks import recurrent_sweep
-from benchmarks.comparison import averaged, largest_error
 from tests.models.recurrent import stand_ins
+from tests.sweep import recurrent as recurrent_sweep
+from tests.sweep.comparison import averaged, largest_error
 
 transformers.logging.set_verbosity_error()
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks.small_language_models import build
 from tests.models.transformers.models import CLOSE, assert_same_step, packed, padded, tiny, tokens
+from tests.zoo.small_language_models import build
 
 GEMMA = {"sliding_window": 5, "initializer_range": 0.2}
 

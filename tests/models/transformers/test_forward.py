@@ -182,7 +182,7 @@ def test_attention_weights_a_dict_of_masks_and_no_causality():
 @pytest.mark.ranks(3)
 def test_a_large_gathered_output_warns_of_the_option():
     ids = tokens()
-    limit = mock.patch("seqweave.models.sharded.route._LARGE_OUTPUT", 2 * 23 * VOCABULARY * 4 - 1)
+    limit = mock.patch("seqweave.models.route._LARGE_OUTPUT", 2 * 23 * VOCABULARY * 4 - 1)
     with limit, pytest.warns(UserWarning, match="sharded_outputs=True"):
         assert type(pair()[1](ids).logits) is torch.Tensor
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import masking_utils as host
 
 import seqweave as sw
-from seqweave.models.transformers import mask_functions
+from seqweave.integrations.transformers import mask_functions
 from tests.models.transformers.models import CLOSE, assert_same_step, packed, padded, pair, tokens
 
 POSITIONS = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 0, 1, 2, 3, 4], [*range(7, 19)]])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.models.transformers.released_logits import MODEL_TYPES
+from seqweave.integrations.transformers.released_logits import MODEL_TYPES
 from tests.models.transformers.models import (
     CLOSE,
     assert_same_generation,
@@ -175,7 +175,7 @@ def test_mixing_outside_attention_is_right():
 
 def test_asking_does_not_import_transformers():
     code = (
-        "import sys, torch; from seqweave.models.transformers import accepts\n"
+        "import sys, torch; from seqweave.integrations.transformers import accepts\n"
         "assert not accepts(torch.nn.ReLU()) and 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,11 +6,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks.language_sweep import compare
-from benchmarks.small_language_models import build, inputs
 from seqweave.models.costs import StepCost, peak_memory
-from tests.models.sharded.test_fused import fused
 from tests.models.transformers.models import CLOSE, assert_same_gradients
+from tests.sharded.test_fused import fused
+from tests.sweep.language import compare
+from tests.zoo.small_language_models import build, inputs
 
 
 @pytest.mark.ranks(3)

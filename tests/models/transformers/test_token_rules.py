@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models.sharded.test_rules import Listener, shard, unshard
 from tests.reference import EXACT, gradient, summed
+from tests.sharded.test_rules import Listener, shard, unshard
 
 _random = torch.Generator().manual_seed(0)
 LABELS = torch.randint(5, (2, 7), generator=_random)

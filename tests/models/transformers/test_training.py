@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqweave as sw
-from benchmarks import small_language_models
 from tests.models.transformers.models import (
     VOCABULARY,
     assert_same_generation,
@@ -27,6 +26,7 @@ from tests.models.transformers.models import (
     tiny,
     tokens,
 )
+from tests.zoo import small_language_models
 
 
 def fsdp(model):

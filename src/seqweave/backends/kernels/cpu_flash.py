@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends import hardware
 from seqweave.backends.protocol import Backend, Options, Request, at_least_float32, heads_first
 
@@ -36,7 +36,7 @@ class CpuFlash(Backend):
         if bias is None and key.size(1) < _WIDEST_VECTOR:
             # With so few keys and no bias, the kernel takes a row of NaN for a hidden one.
             bias = query.new_zeros(1, 1, 1, key.size(1))
-        out, lse = _compat.cpu_flash_attention(
+        out, lse = _torch.kernels.cpu_flash_attention(
             *_operands(query, key, value),
             is_causal=options.causal,
             attn_mask=bias,
@@ -54,7 +54,7 @@ class CpuFlash(Backend):
         lse: Tensor,
         options: Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grads = _compat.cpu_flash_attention_backward(
+        grads = _torch.kernels.cpu_flash_attention_backward(
             grad_out.transpose(1, 2),
             *_operands(query, key, value),
             out.transpose(1, 2),

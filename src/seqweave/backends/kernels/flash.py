@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends import hardware
 from seqweave.backends.kernels.accelerated import Differentiable, philox_state
 from seqweave.backends.kernels.sdpa import torch_refusal
@@ -60,13 +60,13 @@ class CudaFlash(_Flash):
         return torch_refusal(self, request, SDPBackend.FLASH_ATTENTION)
 
     def run(self, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
-        return _compat.cuda_flash_attention(
+        return _torch.kernels.cuda_flash_attention(
             *inputs, **self._keywords(inputs, options), return_debug_mask=False
         )
 
     def run_backward(self, tensors: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
         state = philox_state(tensors[0], options).view(torch.uint64)
-        return _compat.cuda_flash_attention_backward(
+        return _torch.kernels.cuda_flash_attention_backward(
             *tensors, **self._keywords(tensors[1:], options), rng_state=state, unused=state[0]
         )
 

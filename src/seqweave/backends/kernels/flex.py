@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import flex_attention as flex
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends.block_sparsity import BlockSparsity, block_lists
 from seqweave.backends.kernels.accelerated import HALF, Differentiable
 from seqweave.backends.protocol import Options, heads_first
@@ -36,7 +36,7 @@ class Flex(Differentiable):
         if options.softcap:
             cap = query.new_full((), options.softcap, dtype=torch.float32)
         inputs, scale, blocks = heads_first(query, key, value), options.scale, options.blocks
-        with _compat.recompile_limit(_VARIANTS):
+        with _torch.compiler.recompile_limit(_VARIANTS):
             if blocks is None:
                 out, lse = _compiled(_attend)(inputs, scale, options.causal, options.bias, cap)
             else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends import hardware
 from seqweave.backends.kernels.accelerated import (
     HALF,
@@ -61,7 +61,7 @@ class SdpaFlash(Differentiable):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = _compat.sdpa_flash(
+        out, lse, *_ = _torch.kernels.sdpa_flash(
             *heads_first(query, key, value), is_causal=options.causal, scale=options.scale
         )
         return out.transpose(1, 2), lse
@@ -69,7 +69,7 @@ class SdpaFlash(Differentiable):
     def differentiate(
         self, grad_out: Tensor, inputs: Sequence[Tensor], out: Tensor, lse: Tensor, options: Options
     ) -> Sequence[Tensor]:
-        grads = _compat.sdpa_flash_backward(
+        grads = _torch.kernels.sdpa_flash_backward(
             *heads_first(grad_out, *inputs, out), lse, **_lengths(inputs), **_shared(out, options)
         )
         return heads_first(*grads)
@@ -93,7 +93,7 @@ class Efficient(Differentiable):
         self, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> tuple[Tensor, Tensor]:
         rebased = Rebased(options.bias)
-        out, lse, *_ = _compat.sdpa_efficient(
+        out, lse, *_ = _torch.kernels.sdpa_efficient(
             *heads_first(query, *repeat_heads(query.size(2), key, value)),
             _aligned_bias(rebased.bias, query, key),
             compute_log_sumexp=True,
@@ -111,7 +111,7 @@ class Efficient(Differentiable):
         lse = rebased.kernel_lse(lse)
         if hardware.of(query.device).platform == "cuda":
             lse = pad(lse, (0, -lse.size(2) % 32), value=math.inf)
-        grads = _compat.sdpa_efficient_backward(
+        grads = _torch.kernels.sdpa_efficient_backward(
             *heads_first(grad_out, query, *repeat_heads(query.size(2), key, value)),
             _aligned_bias(rebased.bias, query, key),
             out.transpose(1, 2),
@@ -143,7 +143,7 @@ class Cudnn(Differentiable):
             out, lse = self.attend(query, _twice(key), _twice(value), options)
             return out, lse - math.log(2)
         rebased = Rebased(options.bias)
-        out, lse, *_ = _compat.sdpa_cudnn(
+        out, lse, *_ = _torch.kernels.sdpa_cudnn(
             # The output takes the query's layout, and backward's plans assume that it is dense.
             *heads_first(dense(query), key, value),
             _aligned_bias(rebased.bias, query, key),
@@ -162,7 +162,7 @@ class Cudnn(Differentiable):
             grads = self.differentiate(grad_out, inputs, out, dense(lse + math.log(2)), options)
             return [grads[0], *(each.sum(1, keepdim=True) for each in grads[1:])]
         rebased = Rebased(options.bias)
-        grads = _compat.sdpa_cudnn_backward(
+        grads = _torch.kernels.sdpa_cudnn_backward(
             *heads_first(grad_out, dense(query), key, value, out),
             rebased.kernel_lse(lse)[..., None],
             attn_bias=_aligned_bias(rebased.bias, query, key),

@@ -2,8 +2,8 @@
 
 import torch
 
-from seqweave import _compat
-from seqweave.models.refusal import refuse
+from seqweave import _torch
+from seqweave.ops.refusal import refuse
 from seqweave.scope import Scope
 
 
@@ -32,12 +32,12 @@ def check_replayable(around: Scope) -> None:
 
 def _innermost() -> object:
     """True in a reentrant checkpoint, the hook of a non-reentrant one, and otherwise False."""
-    if not _compat.forward_grad_enabled() and not torch.is_inference_mode_enabled():
+    if not _torch.autograd.forward_grad_enabled() and not torch.is_inference_mode_enabled():
         return True  # as in the forward of any autograd.Function
-    pack = _compat.saved_tensors_pack_hook()
+    pack = _torch.autograd.saved_tensors_pack_hook()
     return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else False
 
 
-@_compat.assume_constant_result
+@_torch.compiler.assume_constant_result
 def _traced_in_checkpoint() -> bool:
     return _innermost() is not False

@@ -9,8 +9,8 @@ from seqweave import scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models.manual import checkpoints
-from seqweave.models.sdpa_call import sharded_sdpa
 from seqweave.scope import Scope
+from seqweave.sdpa_call import sharded_sdpa
 
 Placed = tuple[ContextParallel | None, Layout | None, Layout | None]  # cp, layout, kv_layout
 

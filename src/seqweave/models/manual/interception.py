@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models.manual import checkpoints
 from seqweave.models.manual.forward_pass import ForwardPass, check_layout
 from seqweave.models.manual.multi_head import multi_head_attention
-from seqweave.models.refusal import refuse_local
-from seqweave.models.sdpa_call import sharded_sdpa
 from seqweave.models.steps import Step
+from seqweave.ops.refusal import refuse_local
+from seqweave.sdpa_call import sharded_sdpa
 
 _aten = torch.ops.aten
 _SDPA = (
@@ -59,7 +59,7 @@ def context_parallel(
 
 def start() -> bool | None:
     """Begin to intercept, if that has not begun. The result is for `stop`."""
-    if any(isinstance(mode, _Interceptor) for mode in _compat.function_modes()):
+    if any(isinstance(mode, _Interceptor) for mode in _torch.dispatch.function_modes()):
         return None
     fast_path = torch.backends.mha.get_fastpath_enabled()
     scope.forward_only(_push)
@@ -74,11 +74,11 @@ def stop(started: bool | None) -> None:
 def _push() -> None:
     _INTERCEPTOR.__enter__()
     # When compiled, nn.MultiheadAttention takes its fused path even under a function mode.
-    _compat.set_mha_fast_path(False)
+    _torch.modules.set_mha_fast_path(False)
 
 
 def _pop(fast_path: bool) -> None:
-    _compat.set_mha_fast_path(fast_path)
+    _torch.modules.set_mha_fast_path(fast_path)
     _INTERCEPTOR.__exit__(None, None, None)
 
 
@@ -96,7 +96,7 @@ class _Interceptor(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(function, _compat.HigherOrderOperator):
+        if isinstance(function, _torch.dispatch.HigherOrderOperator):
             return _higher_order(function, args, kwargs)
         if function in _WATCHED:
             return _watched(function, args, kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import hooks, inputs
@@ -93,7 +93,9 @@ class Planned(Wiring):
                 module = modules[path]
                 steps.setdefault(module, _PlanStep(path, self, module)).add(module, entries)
                 parent, _, name = path.rpartition(".")
-                self._places.append((modules[parent], name, _compat.child(modules[parent], name)))
+                self._places.append(
+                    (modules[parent], name, _torch.modules.child(modules[parent], name))
+                )
         at_root = steps.pop(model, None)
         self._steps.close()
         for module, step in steps.items():
@@ -102,7 +104,8 @@ class Planned(Wiring):
 
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall:
         if not torch.compiler.is_compiling() and any(
-            _compat.child(parent, name) is not module for parent, name, module in self._places
+            _torch.modules.child(parent, name) is not module
+            for parent, name, module in self._places
         ):
             self._attach_steps(model)  # a module was replaced, as when an adapter is loaded
         inputs.check_same_inputs(self.cp, arguments)
@@ -170,7 +173,7 @@ class _PlanStep:
         if self.outputs:
             hooks.after(module, self._after, undo)
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def _before(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> CallArguments:
@@ -180,7 +183,7 @@ class _PlanStep:
                 given[name] = self._apply(entry, given[name])
         return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
 
-    @_compat.never_compiled
+    @_torch.compiler.never_compiled
     def _after(self, module: nn.Module, args: object, output: Any) -> Any:
         for key, entry in self.outputs.items():
             if key is None or (key == 0 and isinstance(output, Tensor)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models.inputs import check_same_inputs, leaves
@@ -145,7 +145,9 @@ class PlannedCall(ForwardPass):
         if not torch.compiler.is_compiling():
             return same.tolist()
         # A graph cannot branch on the answer.
-        _compat.assert_async(~same.any(), "a whole sequence has a shard's length; run it eagerly")
+        _torch.dispatch.assert_async(
+            ~same.any(), "a whole sequence has a shard's length; run it eagerly"
+        )
         return [False] * len(tensors)
 
     def _check_whole(self, name: str, tensor: Tensor) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave import _compat, scope
+from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import inputs, steps
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.models.manual import checkpoints
 from seqweave.models.manual.forward_pass import ForwardPass
-from seqweave.models.refusal import refuse_local
+from seqweave.ops.refusal import refuse_local
 from seqweave.scope import Scope
 
 
@@ -49,7 +49,7 @@ class Wiring:
         """Whether the model is running, or being replayed."""
         if torch.compiler.is_compiling():
             return True
-        return self.running or _compat.in_backward()
+        return self.running or _torch.autograd.in_backward()
 
     def resume(self, call: ForwardPass | None, gradient: object) -> None:
         self.call = call

@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends.graphs import kept
 from seqweave.backends.kernel import Kernel
 from seqweave.backends.launches import Launch
@@ -65,7 +65,7 @@ class _Pass:
         self.wires: dict[tuple[Round, bool], Wire] = kept(
             schedule, (self.operation, self.dtype, kernel.dtype), self.device, dict
         )
-        self.profiling = _compat.profiling()
+        self.profiling = _torch.distributed.profiling()
 
     def run(self, stages: Sequence[Stage]) -> None:
         steps: list[Any] = [self.fetch, self.compute, self.merge, self.reduce]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.backends.protocol import at_least_float32
 from seqweave.ops.attention import call
 from seqweave.ops.attention.arguments import Arguments
@@ -88,7 +88,11 @@ def _outline(tensor: Tensor) -> Tensor:
 
 
 def _mask_versions(arguments: Arguments) -> list[int]:
-    return [_compat.version(tensor) for tensor in arguments.mask_data if not tensor.is_inference()]
+    return [
+        _torch.dispatch.version(tensor)
+        for tensor in arguments.mask_data
+        if not tensor.is_inference()
+    ]
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import _compat
+from seqweave import _torch
 
 _keys = itertools.count()
 _recurrences: weakref.WeakValueDictionary[int, Recurrence] = weakref.WeakValueDictionary()
@@ -104,11 +104,13 @@ def _constant(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return type(value)([_constant(each) for each in value])
     if callable(value):
-        _compat.guard_identity(value)  # or closures that share their code would count as one
+        _torch.compiler.guard_identity(
+            value
+        )  # or closures that share their code would count as one
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-@_compat.assume_constant_result
+@_torch.compiler.assume_constant_result
 def _register_for_good(
     kernel: Callable[..., Any], names: tuple[str, ...], autocast: torch.dtype | None, **options: Any
 ) -> int:

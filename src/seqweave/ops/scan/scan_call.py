@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqweave import _compat
+from seqweave import _torch
 from seqweave.encoding import target_of
 from seqweave.layouts.placements import read_layout
 from seqweave.ops.attention.arguments import check_shard, describe_layout
@@ -133,7 +133,7 @@ def _checked_boundaries(cu_seqlens: Tensor, batch: int, length: int) -> tuple[in
 
 def _boundaries(cu_seqlens: Tensor) -> tuple[int, ...]:
     """Reading them makes the host wait for the device, so all of a model's layers share a read."""
-    version = None if cu_seqlens.is_inference() else _compat.version(cu_seqlens)
+    version = None if cu_seqlens.is_inference() else _torch.dispatch.version(cu_seqlens)
     if version is None or _boundaries_read.get(cu_seqlens, (None,))[0] != version:
         _boundaries_read[cu_seqlens] = version, tuple(cu_seqlens.tolist())
     return _boundaries_read[cu_seqlens][1]

@@ -1,0 +1,53 @@
+"""Private names of process groups and meshes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+
+def all_gather_into(group: Any, output: Tensor, tensor: Tensor) -> Any:
+    """Start `all_gather_into_tensor` on a group or backend that torch has not registered."""
+    return group._allgather_base(output, tensor)
+
+
+def batch_p2p(
+    group: Any, device: torch.device, operations: list[tuple[Callable[..., Any], Tensor, int]]
+) -> list[Any]:
+    """`batch_isend_irecv` of `(group.send or group.recv, tensor, rank)`, for such a group."""
+    coalesces = group._get_backend(device).supports_coalescing
+    if coalesces:
+        group._start_coalescing(device)
+    works = [start([tensor], rank, 0) for start, tensor, rank in operations]
+    return [group._end_coalescing(device)] if coalesces else works
+
+
+def new_nccl_group(store: Any, rank: int, size: int, device: torch.device, like: Any) -> Any:
+    """A group with a communicator of its own, and the timeout of `like`.
+
+    `new_group` would need the ranks outside the group to take part.
+    """
+    dist: Any = torch.distributed
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = like._get_backend(device).options._timeout
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, dist.ProcessGroupNCCL(store, rank, size, options))
+    return group
+
+
+def register_fake_backend() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+
+
+def flattened_mesh(mesh: Any) -> Any:
+    return mesh._flatten()
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled

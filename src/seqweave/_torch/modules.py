@@ -1,0 +1,33 @@
+"""Private names of `nn.Module` and its wrappers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+MODULE_CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
+MODULE_PARAMETERS = "_parameters"  # the dict of a module's own
+# The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
+WRAPPED_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+FSDP_PART_FLAGS = "_is_flat_param", "_fsdp_flattened"  # on a parameter that holds one rank's part
+
+
+def child(module: Any, name: str) -> Any:
+    return module._modules.get(name)
+
+
+def module_hooks(module: Any) -> tuple[Any, Any, Any, Any]:
+    """The pre-hooks, those of them with keywords, the hooks, and those that always run."""
+    return (
+        module._forward_pre_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks,
+        module._forward_hooks_always_called,
+    )
+
+
+def set_mha_fast_path(enabled: bool) -> None:
+    """`torch.backends.mha.set_fastpath_enabled`, which cannot be traced."""
+    torch.backends.mha._is_fastpath_enabled = enabled

@@ -1,0 +1,1 @@
+"""Hints and declarations for other libraries. Importing this imports none of them."""

@@ -1,0 +1,180 @@
+"""diffusers' plans and its choice of backend. This imports diffusers only for one of its models."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqweave import _torch, scope
+from seqweave.models import hooks, inputs
+from seqweave.models.frames import CallArguments, Frame, may_attend
+from seqweave.models.manual.plans import Gather, Planned, Split, matching
+from seqweave.models.manual.sequences import PlannedCall
+from seqweave.models.route import ShardedRoute
+from seqweave.scope import Scope
+
+_TESTED = "0.43"
+
+
+# A class's plan splits these as they enter. Text stays whole until it joins them in attention,
+# since text that is only attended to needs no communication.
+_HINTED = "hidden_states", "timestep"
+# Models whose attention holds [text, image], and may get a mask over the whole of that.
+_TEXT_FIRST = ("FluxTransformer2DModel", "Flux2Transformer2DModel")
+
+
+def is_model(model: nn.Module) -> bool:
+    host = sys.modules.get("diffusers")
+    return host is not None and isinstance(model, host.ModelMixin)
+
+
+def check_not_parallel(model: nn.Module) -> None:
+    if is_model(model) and getattr(model, "_parallel_config", None) is not None:
+        raise ValueError(
+            f"{type(model).__name__} is parallel already, by diffusers' own enable_parallelism "
+            "or parallel_config; load it without"
+        )
+
+
+def accepts(model: nn.Module) -> bool:
+    return is_model(model) and bool(getattr(model, "_cp_plan", None))
+
+
+def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -> None:
+    """Shard at the blocks, and earlier where the class's plan says that it can."""
+    modules = hooks.modules_of(model)
+    for pattern, entries in translated(model._cp_plan).items():
+        named = entries.items() if isinstance(entries, Mapping) else ()
+        splits = {name: each for name, each in named if name in _HINTED and type(each) is Split}
+        for path in matching(pattern, modules) if splits else ():
+            names = inputs.positional_names(modules[path])
+            hooks.before(modules[path], _EarlySplit(route, names, splits).split, undo)
+    route.shard_at_blocks(model, undo)
+
+
+@dataclass(eq=False)
+class _EarlySplit:
+    route: ShardedRoute
+    names: tuple[str, ...]
+    splits: dict[str, Split]
+
+    @_torch.compiler.never_compiled
+    def split(self, module: nn.Module, args: Any, kwargs: Any) -> CallArguments:
+        given = inputs.by_name(self.names, args, kwargs)
+        for name, split in self.splits.items():
+            value = given.get(name)
+            fits = isinstance(value, Tensor) and split.expected_dims == value.dim() > split.dim
+            if fits and given[name].size(split.dim) >= self.route.cp.size:
+                given[name] = self.route.shard(given[name], split.dim)
+        return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
+
+
+def translated(plan: Any) -> Any:
+    """A plan with diffusers' kinds of entry replaced by ours."""
+    if isinstance(plan, Mapping):
+        return {key: translated(each) for key, each in plan.items()}
+    if isinstance(plan, (list, tuple)):
+        return [translated(each) for each in plan]
+    if not type(plan).__module__.startswith("diffusers."):
+        return plan
+    try:
+        if hasattr(plan, "gather_dim"):
+            return Gather(plan.gather_dim)
+        return Split(plan.split_dim, plan.expected_dims, plan.split_output)
+    except AttributeError as error:
+        raise _moved(f"the fields of {type(plan).__name__}") from error
+
+
+def uncovered(model: nn.Module, arguments: Mapping[str, Any]) -> str | None:
+    """What in this call counts positions in a way that no plan can split, if anything."""
+    for name in ("kv_cache_mode", "video_self_attention_mask"):
+        if arguments.get(name) is not None:
+            return name
+    if "audio_hidden_states" in arguments and "audio_encoder_hidden_states" in arguments:
+        timestep = arguments["timestep"]
+        if arguments.get("audio_timestep") is None and timestep.dim() > 1 and timestep.size(1) > 1:
+            return "a timestep for each token with no audio_timestep"
+    if arguments.get("latents_history_short") is not None and model.config.is_amplify_history:  # type: ignore[union-attr]
+        return "is_amplify_history"
+    return None
+
+
+class DiffusersPlan(Planned):
+    """A plan that the caller states for a model of diffusers."""
+
+    def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall:
+        call = super().begin(model, arguments)
+        if reason := uncovered(model, arguments):
+            raise ValueError(f"the plan of {type(model).__name__} does not cover {reason}")
+        if type(model).forward.__qualname__.partition(".")[0] in _TEXT_FIRST:
+            names = "encoder_hidden_states", "hidden_states"
+            call.joined = tuple(arguments[name].size(1) for name in names)
+        return call
+
+    def must_attend(self, module: nn.Module) -> bool:
+        processor = getattr(module, "processor", None)
+        if processor is None:
+            return super().must_attend(module)
+        # diffusers' own processors end in SDPA, unless a cache or a guidance method skips them.
+        kind = type(processor)
+        stock = kind.__module__.startswith("diffusers.") and hasattr(kind, "_attention_backend")
+        return not (stock and (hasattr(module, "_diffusers_hook") or "Perturbed" in kind.__name__))
+
+
+def follow_backends(model: nn.Module, undo: contextlib.ExitStack, keep_flex: bool = False) -> None:
+    """Run a backend that was chosen through diffusers as ours of the same name.
+
+    With `keep_flex`, diffusers calls `flex_attention` itself, which has a rule.
+    """
+    if not is_model(model):
+        return
+    try:
+        from diffusers.models import attention_dispatch
+
+        registry = attention_dispatch._AttentionBackendRegistry
+        native = attention_dispatch.AttentionBackendName.NATIVE
+        registry.get_active_backend()
+    except (ImportError, AttributeError) as error:
+        raise _moved("its registry of attention backends") from error
+    for path, module in _attention_layers(model).items():
+        _BackendFrame(path, registry, native, keep_flex).attach(module, undo)
+
+
+class _BackendFrame(Frame):
+    """Steers a layer to the native backend, whose SDPA call is intercepted."""
+
+    def __init__(self, path: str, registry: Any, native: Any, keep_flex: bool) -> None:
+        super().__init__(path)
+        self.registry, self.native, self.keep_flex = registry, native, keep_flex
+
+    def enter(self, module: nn.Module, arguments: CallArguments) -> tuple[Scope, Any]:
+        outer = scope.state.scope
+        own = getattr(module.processor, "_attention_backend", self.native)
+        chosen = self.registry.get_active_backend()[0] if own is None else own
+        if chosen == self.native or (self.keep_flex and chosen == "flex"):
+            return outer, ()
+        scope.assign(module.processor, "_attention_backend", self.native)
+        ours_wins = own is None and outer.backend != "auto"
+        backend = outer.backend if ours_wins else getattr(chosen, "value", chosen)
+        return outer._replace(backend=backend, layer=self.layer), (own,)
+
+    def exit(self, module: nn.Module, saved: Any) -> None:
+        for own in saved:
+            scope.assign(module.processor, "_attention_backend", own)
+
+
+def _attention_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: each for path, each in may_attend(model).items() if hasattr(each, "processor")}
+
+
+def _moved(what: str) -> ValueError:
+    version = sys.modules["diffusers"].__version__
+    return ValueError(
+        f"diffusers {version} has moved {what}, which seqweave needs; "
+        f"install diffusers {_TESTED}, with which it is tested"
+    )

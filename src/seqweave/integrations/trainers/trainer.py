@@ -1,0 +1,105 @@
+"""What a `Trainer` counts and saves for each process without asking its accelerator."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from seqweave.integrations.trainers import completions, refusals
+from seqweave.integrations.trainers.accelerator import GroupedAccelerator
+from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrapped
+from seqweave.integrations.trainers.replicas import Replicas
+
+_LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+_FSDP_CHECKPOINTS = (
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+    "_load_from_checkpoint",
+    "_load_best_model",
+)
+
+
+def install(
+    trainer: Any,
+    cp: Any,
+    enable: Callable[..., None],
+    disable: Callable[[Any], None],
+    undo: ExitStack,
+) -> None:
+    accelerator = trainer.accelerator
+    refusals.check_trainer(trainer)
+    refusals.check_accelerator(accelerator)
+    replicas = Replicas(cp, accelerator.device, trainer.args.ddp_timeout)
+    grouped = GroupedAccelerator(accelerator, replicas, enable, disable, undo)
+
+    # The caller's arguments may serve another trainer. `process_index` decides who saves and
+    # logs, so it stays the rank except where it picks data or a generator.
+    args = copy.copy(trainer.args)
+    args.distributed_state = StateView(args.distributed_state, num_processes=replicas.count)
+    gather = partial(accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object)
+    undo.enter_context(replaced(trainer, args=args, gather_function=gather, _eval_dataloaders={}))
+    undo.enter_context(
+        wrapped(
+            trainer,
+            **dict.fromkeys(_LOADERS, inside(partial(_as_replica, args, replicas))),
+            **dict.fromkeys(_FSDP_CHECKPOINTS, inside(grouped.each_rank)),
+            get_resumed_dataloader=grouped.skip_first_batches,
+            _prepare_for_training=partial(_prepare_for_training, trainer),
+            store_flos=partial(_store_flos, trainer, replicas),
+            _save_rng_state=partial(_save_rng_state, args, replicas),
+            _load_rng_state=partial(_load_rng_state, args, replicas),
+            hyperparameter_search=refusals.refuse_search,
+        )
+    )
+    if completions.are_sampled(trainer):
+        completions.install(trainer, replicas, undo)
+    others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())
+    for model in (trainer.model, *others):
+        if isinstance(model, nn.Module):
+            grouped.shard(model)
+
+
+def _as_replica(args: Any, replicas: Replicas) -> AbstractContextManager[None]:
+    view = StateView(args.distributed_state, process_index=replicas.index)
+    return replaced(args, distributed_state=view)
+
+
+def _prepare_for_training(
+    trainer: Any, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`evaluate` marks a model as prepared, and a later `train` would then run it without DDP."""
+    averaging = (DistributedDataParallel, FSDPModule)
+    if not any(isinstance(each, averaging) for each in trainer.model_wrapped.modules()):
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
+        trainer.model_wrapped = trainer.model
+    return prepare(*args, **kwargs)
+
+
+def _store_flos(trainer: Any, replicas: Replicas, store: Callable[[], None]) -> None:
+    if replicas.cp.rank:  # they are summed over the world
+        trainer.current_flos *= 0  # in the type that the first rank sends
+    store()
+
+
+def _save_rng_state(
+    args: Any, replicas: Replicas, save: Callable[[str], None], output_dir: str
+) -> None:
+    """One file for each replica, so a run may resume with context groups of another size."""
+    if replicas.cp.rank == 0:
+        with _as_replica(args, replicas):
+            save(output_dir)
+
+
+def _load_rng_state(
+    args: Any, replicas: Replicas, load: Callable[[str | None], None], checkpoint: str | None
+) -> None:
+    with _as_replica(args, replicas):
+        load(checkpoint)
+    replicas.share_generators()

@@ -1,0 +1,148 @@
+"""transformers' mask builders, such that in a parallel call none builds `[length, length]`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.masking_utils import (
+    AttentionMaskInterface,
+    eager_mask,
+    flash_attention_mask,
+    flex_attention_mask,
+    sdpa_mask,
+)
+
+from seqweave import _torch, limits
+from seqweave.integrations.transformers import host_copies, mask_functions
+from seqweave.integrations.transformers.host_copies import on_host
+from seqweave.integrations.transformers.lazy_mask import MaskContents, lazy_mask
+from seqweave.integrations.transformers.stock import if_stock
+from seqweave.masks.mask import KeyPadding, MaskFunction, SlidingWindow
+from seqweave.sharded.functions import running
+from seqweave.sharded.tensor import Sharding, mark, take
+
+_EVERYTHING = SlidingWindow(limits.TOKENS, limits.TOKENS)
+_SDPA, _EAGER, _FLASH, _FLEX = if_stock(
+    sdpa_mask, eager_mask, flash_attention_mask, flex_attention_mask
+)
+_preprocess = masking_utils._preprocess_mask_arguments
+_get_builder = AttentionMaskInterface.__getitem__
+
+
+def get_builder(self: Any, name: str) -> Callable[..., Any]:
+    """In place of `AttentionMaskInterface.__getitem__`. It changes only parallel calls."""
+    builder = _get_builder(self, name)
+    if running.cell.value is None:
+        return builder
+    if builder is _FLASH:
+        return _valid_keys
+    if builder is _SDPA or builder is _EAGER or builder is _FLEX:
+        return partial(_lazily, builder)
+    return builder
+
+
+def share_padding_copies(enabled: bool) -> None:
+    """Each builder gets the padding mask as a new bool tensor. Let one host copy serve them all.
+
+    It holds only during a call, since the compiled code of other models would notice.
+    """
+    if not torch.compiler.is_compiling():
+        host_copies.forget()
+        masking_utils._preprocess_mask_arguments = _with_host_copy if enabled else _preprocess
+
+
+def _with_host_copy(config: Any, embeddings: Tensor, mask: Any, *rest: Any, **options: Any) -> Any:
+    if type(mask) is Tensor and mask.dim() == 2:
+        flags = mask.to(embeddings.device, torch.bool)
+        mask = host_copies.remember(flags, on_host(mask).bool())
+    return _preprocess(config, embeddings, mask, *rest, **options)
+
+
+def _valid_keys(*, attention_mask: Tensor | None = None, kv_length: int, **given: Any) -> Any:
+    if attention_mask is None or torch.compiler.is_compiling():
+        return flash_attention_mask(attention_mask=attention_mask, kv_length=kv_length, **given)
+    copy = on_host(attention_mask)
+    valid = flash_attention_mask(attention_mask=copy, kv_length=kv_length, **given)
+    return None if valid is None else host_copies.remember(attention_mask[:, -kv_length:], valid)
+
+
+def _lazily(builder: Callable[..., Any], **given: Any) -> Any:
+    batch, queries, keys = given["batch_size"], given["q_length"], given["kv_length"]
+    first_query, first_key = given.get("q_offset", 0), given.get("kv_offset", 0)
+    padding, function = given.get("attention_mask"), given.get("mask_function")
+    stop = first_key + keys
+    regular = padding is None or (padding.dim() == 2 and padding.size(1) >= stop)
+    if function is None or isinstance(first_query, Tensor) or not regular:  # as with a static cache
+        return builder(**given)
+    padding = None if padding is None else on_host(padding)
+    if _is_skipped(builder, given, padding):
+        return None
+
+    structure, exact = mask_functions.read(function, batch, first_key, stop)
+    aligned = first_query + queries == stop  # as seqweave's masks take the rows to be
+    if structure is not None and not aligned:
+        structure, exact = None, False
+    if not exact:
+        vmap = bool(given.get("use_vmap")) and mask_functions.tree_of(function) is None
+        structure = mask_functions.both(structure, MaskFunction(partial(_evaluated, given, vmap)))
+    blind = not exact
+    if padding is not None:
+        valid = padding[:, first_key:stop].bool().expand(batch, keys)
+        if torch.compiler.is_compiling() or not valid.all():
+            structure = mask_functions.both(structure, KeyPadding(valid))
+            blind |= torch.compiler.is_compiling() or not (aligned and valid[:, -queries:].all())
+    contents = MaskContents(
+        _EVERYTHING if structure is None else structure,
+        blind,
+        partial(_build, builder, given, running.cell.value.sharding_of(queries)),
+    )
+    dtype = given.get("dtype", torch.float32) if builder is eager_mask else torch.bool
+    return lazy_mask((batch, 1, queries, keys), dtype, given.get("device", "cpu"), contents)
+
+
+def _is_skipped(builder: Any, given: dict[str, Any], padding: Tensor | None) -> bool:
+    """Whether transformers would build no mask, which leaves the choice to the layer."""
+    if builder is flex_attention_mask:
+        return False
+    # Without a dimension for the rows, this is only a view of the padding.
+    cheap = {"mask_function": _every_key, "attention_mask": padding, "use_vmap": False}
+    if builder is eager_mask:
+        cheap["allow_is_causal_skip"] = False
+    return sdpa_mask(**{**given, **cheap, "device": "cpu"}) is None
+
+
+def _every_key(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+    return key >= 0
+
+
+def _evaluated(
+    given: dict[str, Any], vmap: bool, batch: Tensor, _: Tensor, row: Tensor, key: Tensor
+) -> Tensor:
+    row, key = row + given.get("q_offset", 0), key + given.get("kv_offset", 0)
+    indices = batch, row.new_zeros(1, 1, 1, 1), row, key
+    if not vmap:
+        return given["mask_function"](*indices)
+    indices = torch.broadcast_tensors(*indices)
+    with _torch.autograd.vmap_allowed(), masking_utils.TransformGetItemToIndex():
+        visible = torch.vmap(given["mask_function"])(*[each.flatten() for each in indices])
+    return visible.view(indices[0].shape)
+
+
+def _build(builder: Any, given: dict[str, Any], sharding: Sharding | None) -> Any:
+    """With a sharding of the tokens, each rank builds only its rows."""
+    given = {**given, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if sharding is None or builder is flex_attention_mask:
+        return builder(**given)
+    rows = torch.arange(sharding.length, device=given.get("device")) + given.get("q_offset", 0)
+    rows, function = take(rows, sharding.at(0)), given["mask_function"]
+
+    def of_own_rows(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        return function(batch, head, rows[row], key)
+
+    own = {"q_length": sharding.owned, "q_offset": 0, "mask_function": of_own_rows}
+    return mark(builder(**{**given, **own}), sharding.at(2))

@@ -1,0 +1,49 @@
+"""Rules for scoring tokens, by which the logits stay on their ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqweave.sharded.rulebook import rule
+from seqweave.sharded.rules.reductions import sum_over_ranks
+from seqweave.sharded.tensor import Function, Sharded, align, mark, whole_shape
+
+
+@rule("cross_entropy nll_loss")
+def class_loss(
+    function: Function,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **smoothing: float,
+) -> Any:
+    """`scores` is `[samples, classes, ...]`, and `target` has class numbers or probabilities."""
+    if not isinstance(scores, Sharded) or scores.dim() < 2 or scores.sharding.dim == 1:
+        return NotImplemented
+    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
+        return NotImplemented
+    shape, numbered = whole_shape(scores), not target.is_floating_point()
+    per_token = shape[:1] + shape[2:]
+    if whole_shape(target) != (per_token if numbered else shape) or isinstance(weight, Sharded):
+        return NotImplemented
+    sharding = scores.sharding.at(max(scores.sharding.dim - 1, 0))
+    own = align(target, sharding if numbered else scores.sharding, function)
+    own = own.long() if own.dtype == torch.uint8 else own  # or it would index as a mask
+    losses = function(scores, own, weight, ignore_index=ignore_index, reduction="none", **smoothing)
+    if reduction == "none":
+        return mark(losses, sharding)
+
+    exact = torch.promote_types(losses.dtype, torch.float32)
+    counts = own != ignore_index if numbered else torch.ones_like(losses)
+    if numbered and weight is not None:
+        counts = counts * weight[own * counts]
+    sums = torch.stack([losses.sum(dtype=exact), counts.sum(dtype=exact)])
+    sums = sum_over_ranks(sums, sharding)
+    return (sums[0] / (sums[1] if reduction == "mean" else 1)).to(losses.dtype)

@@ -1,0 +1,126 @@
+"""Rules for padding, and for other operations that shift, repeat or drop rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from seqweave.sharded import runs
+from seqweave.sharded.rulebook import Function, rule
+from seqweave.sharded.rules.stretches import fetch, locally, moved, readable, spans
+from seqweave.sharded.tensor import Sharded, dispatch, mark
+
+
+@rule("pad")
+def pad(
+    function: Function,
+    tensor: Sharded,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: float | None = None,
+) -> Any:
+    """New rows go to the owners of the first and the last one."""
+    old, sizes = tensor.sharding, list(pad)
+    at = 2 * (tensor.dim() - 1 - old.dim)
+    before, after = sizes[at : at + 2] if at + 1 < len(sizes) else (0, 0)
+    if min(before, after) < 0:
+        cut = max(-before, 0), old.length + min(before, 0) + min(after, 0)
+        if mode != "constant" or cut[1] <= 0:
+            return NotImplemented
+        sizes[at : at + 2] = max(before, 0), max(after, 0)
+        return dispatch(
+            function, dispatch(Tensor.narrow, tensor, old.dim, *cut), sizes, mode, value
+        )
+
+    if before == after == 0:
+        result = locally(tensor, lambda rows: function(rows, sizes, mode, value))
+        result.padded = getattr(tensor, "padded", 0)
+        return result
+    own, rank = readable(old), old.cp.rank
+    (first, head), (last, tail) = own[0], own[-1]
+    new = old.over(runs.join([(first, before), *own, (last, after)]))
+    elsewhere = mode == "circular" or (mode == "reflect" and (before >= head or after >= tail))
+    if not elsewhere:
+        sizes[at : at + 2] = before * (rank == first), after * (rank == last)
+        result = locally(tensor, lambda rows: function(rows, sizes, mode, value), new)
+    elif max(before, after) <= old.length - (mode == "reflect"):
+        end = old.length
+        front, back = (end - before, end, 1), (0, after, 1)
+        if mode == "reflect":
+            front, back = (before, 0, -1), (end - 2, end - 2 - after, -1)
+        ranges = [(first, *front), *[(*span, 1) for span in spans(old)], (last, *back)]
+        sizes[at : at + 2] = 0, 0
+        widened = mark(fetch(tensor, ranges), new)
+        result = locally(widened, lambda rows: function(rows, sizes, mode, value))
+    else:
+        return NotImplemented
+    result.padded = before  # tells a window that follows which rows were there before
+    return result
+
+
+@rule("roll")
+def roll(function: Function, tensor: Sharded, shifts: Any, dims: Any = ()) -> Any:
+    """Rows keep their owners and get new positions, so nothing travels."""
+    old = tensor.sharding
+    shifts, dims = _listed(shifts), _listed(dims)
+    along = [n for n, dim in enumerate(dims) if dim in (old.dim, old.dim - tensor.dim())]
+    if len(along) != 1 or len(shifts) != len(dims):
+        return NotImplemented
+    cut = -shifts[along[0]] % old.length
+    head, tail = runs.cut(readable(old), 0, cut), runs.cut(readable(old), cut, old.length)
+    shifts[along[0]] = runs.owned(tail, old.cp.rank)
+    return mark(function(tensor, shifts, dims), old.over(runs.join(tail + head)))
+
+
+@rule("flip")
+def flip(function: Function, tensor: Sharded, *args: Any, dims: Any = ()) -> Any:
+    old, dims = tensor.sharding, [dim for each in (*args, dims) for dim in _listed(each)]
+    along = old.dim in dims or old.dim - tensor.dim() in dims
+    return mark(function(tensor, dims), old.over(readable(old)[::-1]) if along else old)
+
+
+@rule("repeat_interleave")
+def repeat_interleave(
+    function: Function,
+    tensor: Tensor,
+    repeats: Any,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Any:
+    if not isinstance(tensor, Sharded) or not isinstance(repeats, int) or repeats < 1:
+        return NotImplemented
+    old = tensor.sharding
+    length = old.length * repeats
+    if dim not in (old.dim, old.dim - tensor.dim()) or output_size not in (None, length):
+        return NotImplemented
+    return mark(function(tensor, repeats, dim), moved(old, length, lambda n: n * repeats))
+
+
+@rule("__getitem__")
+def every_nth(function: Function, tensor: Tensor, index: Any) -> Any:
+    """A slice with a step. It must stay a view, which it can where a rank holds one run."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not isinstance(tensor, Sharded) or not all(n is ... or type(n) is slice for n in items):
+        return NotImplemented
+    old = tensor.sharding
+    at = old.dim
+    if ... in items and items.index(...) <= at:
+        at -= tensor.dim() - len(items)
+        at = at if at > items.index(...) else len(items)
+    if at >= len(items) or (step := items[at].step) is None or step <= 1:
+        return NotImplemented
+    start, stop, _ = items[at].indices(old.length)
+    if stop <= start or len({rank for rank, _ in readable(old)}) < len(readable(old)):
+        return NotImplemented
+    new = moved(old, -((start - stop) // step), lambda n: -((start - n) // step))
+    first = sum(a for rank, a, _ in spans(new) if rank == old.cp.rank) * step + start
+    offset = first - sum(a for rank, a, _ in spans(old) if rank == old.cp.rank)
+    items[at] = slice(offset, offset + new.owned * step, step)
+    return mark(tensor[tuple(items)], new)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]

@@ -1,0 +1,355 @@
+"""Code that seqweave cannot see into."""
+
+import collections
+import copy
+import ctypes
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import seqweave as sw
+from tests.sharded.parity import check
+from tests.sharded.test_route import WIDTH, Block, Net, after, tokens
+
+pytestmark = pytest.mark.ranks(3)
+LENGTH = 29
+
+
+def fused(forward, backward=None):
+    """A `Function` that, like a kernel, takes only ordinary tensors. It notes their lengths."""
+
+    class Kernel(torch.autograd.Function):
+        lengths = set()  # noqa: RUF012
+
+        @staticmethod
+        def forward(ctx, *args):
+            assert all(type(each) in (torch.Tensor, nn.Parameter, int) for each in args)
+            Kernel.lengths.add(args[0].size(1))
+            ctx.args = [each.detach() if torch.is_tensor(each) else each for each in args]
+            return forward(*args)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                wanted = zip(ctx.args, ctx.needs_input_grad, strict=True)
+                leaves = [each.requires_grad_() for each, needed in wanted if needed]
+                grads = iter(torch.autograd.grad(forward(*ctx.args), leaves, grad))
+            finish = backward or (lambda grad: grad)
+            return tuple(finish(next(grads)) if each else None for each in ctx.needs_input_grad)
+
+    return Kernel
+
+
+class Calling(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.weight, self.call = nn.Parameter(torch.zeros(WIDTH)), call
+
+    def forward(self, x):
+        return self.call(x, self.weight)
+
+
+def table(x):
+    return torch.arange(x.size(1)).cos()[None, :, None]
+
+
+def labels(x):
+    return torch.arange(2 * x.size(1)).view(2, -1) % 7 - 2
+
+
+def scored(x, labels, reduction):
+    return F.cross_entropy(x.mT, labels.clamp(min=-1), ignore_index=-1, reduction=reduction)
+
+
+# The kernel's function, and how the model calls it.
+TOKEN_WISE = {
+    "norm": (lambda x, w: F.rms_norm(x, (WIDTH,), 1 + w), lambda f, x, w: f(x, w)),
+    "table": (lambda x, cos: x * cos, lambda f, x, w: f(x, table(x))),
+    "sum": (lambda *a: scored(*a, "sum"), lambda f, x, w: x + f(x, labels(x)) / 99),
+    "mean": (lambda *a: scored(*a, "mean"), lambda f, x, w: x + f(x, labels(x))),
+}
+MIXING = {
+    "shift": lambda x, w: x.roll(1, 1),
+    "shift by a weight that is still zero": lambda x, w: x + w * x.roll(1, 1),
+    "largest value": lambda x, w: x / x.abs().max(),
+    "length": lambda x, w: x / x.size(1),
+    "position": lambda x, w: x * table(x),
+    "outliers": lambda x, w: x * (1 + (x.abs() > 40).any(1, keepdim=True)),
+    "late position": lambda x, w: x * (1 + (torch.arange(x.size(1)) > 7))[:, None],
+}
+
+
+def net_of(call):
+    return Net(lambda: Block(after=Calling(call)))
+
+
+def sharded_lengths(kernel, call):
+    net = net_of(call)
+    sw.enable_parallelism(net)
+    kernel.lengths.clear()
+    net(tokens(LENGTH))
+    return kernel.lengths
+
+
+@pytest.mark.parametrize("name", TOKEN_WISE)
+def test_a_token_wise_function_never_sees_the_whole_sequence(name):
+    function, call = TOKEN_WISE[name]
+    kernel = fused(function)
+    apply = kernel.apply
+    assert check(net_of(lambda *a: call(apply, *a)), tokens(LENGTH), share=None) == []
+    assert max(sharded_lengths(kernel, lambda *a: call(apply, *a))) <= 10
+
+
+def test_a_function_that_mixes_tokens_gets_them_all():
+    for name, function in MIXING.items():
+        kernel = fused(lambda x, w, function=function: function(x, w) + w)
+        (warning,) = check(net_of(kernel.apply), tokens(LENGTH), share=None)
+        assert "Kernel in blocks.0.after" in warning, name
+
+
+@pytest.mark.parametrize("change", ["clip", "normalise"])
+def test_a_backward_that_is_not_linear_gets_the_true_gradient(change):
+    changes = {"clip": lambda g: g.clamp(-0.1, 0.1), "normalise": lambda g: g / g.norm()}
+    kernel = fused(lambda x: x * 2, changes[change])
+    assert len(check(after(kernel.apply), tokens(LENGTH), share=None)) == 1
+
+
+def test_a_function_that_is_told_the_length_or_draws_is_never_handed_a_shard():
+    kernel = fused(lambda x, length: x.view(2, length, WIDTH) * 2)
+    with pytest.warns(UserWarning, match="gathers"):
+        assert sharded_lengths(kernel, lambda x, w: kernel.apply(x, x.size(1))) == {LENGTH}
+    noisy = fused(lambda x: x + 1e-9 * torch.randn(x.shape))
+    with torch.no_grad():
+        assert len(check(after(noisy.apply), tokens(LENGTH), share=None)) == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_probe_leaves_a_checkpoint_alone(reentrant):
+    kernel = fused(TOKEN_WISE["norm"][0])
+    net = net_of(kernel.apply)
+    net.call = lambda block, x: checkpoint(block, x, use_reentrant=reentrant)
+    assert check(net, tokens(LENGTH), share=None) == []
+
+
+class Raw(nn.Module):
+    """Reads and writes by address and size, as a Triton kernel does."""
+
+    def __init__(self, backwards):
+        super().__init__()
+        self.backwards = backwards
+
+    def forward(self, x):
+        out, rows, size = torch.empty_like(x), x.numel() // WIDTH, 4 * WIDTH
+        for row in range(rows):
+            source = rows - 1 - row if self.backwards else row
+            ctypes.memmove(out.data_ptr() + row * size, x.data_ptr() + source * size, size)
+        return out
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_module_that_launches_a_kernel_itself(backwards):
+    with torch.no_grad():
+        assert len(check(after(Raw(backwards)), tokens(LENGTH), share=None)) == backwards
+
+
+def test_a_module_that_has_written_to_its_input_is_not_run_again():
+    class Scaled(Raw):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    with torch.inference_mode():
+        (warning,) = check(after(Scaled(backwards=False)), tokens(LENGTH), share=None)
+    assert "for Block in" in warning  # whose own input is still as it was
+
+
+def softened(x):
+    return x.tanh()
+
+
+def centred(x):
+    return x - x.mean(1, keepdim=True)
+
+
+def test_torchscript_and_transforms_get_the_whole_unless_they_are_token_wise():
+    def total(x):
+        return centred(x).sin().sum()
+
+    script, module = torch.jit.script(softened), torch.jit.trace(nn.Softmax(1), tokens())
+    assert check(after(lambda x: script(x)), tokens(LENGTH), share=None) == []
+    script = torch.jit.script(centred)
+    for function in (
+        lambda x: script(x),
+        lambda x: module(x),
+        torch.vmap(lambda row: row.roll(1, 0)),
+        torch.func.grad(total),
+        lambda x: torch.func.vjp(centred, x)[0],
+        lambda x: torch.func.jvp(centred, (x,), (x,))[1],
+    ):
+        assert len(check(after(function), tokens(LENGTH), share=None)) == 1
+    sw.enable_parallelism(net := after(lambda x: torch.vmap(lambda n: n * x)(torch.ones(2))[0]))
+    with pytest.raises(ValueError, match="under vmap"):
+        net(tokens(LENGTH))
+
+
+class CountingExperts(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.register_buffer("load", torch.zeros(()))
+        self.total, self.log, self.count = torch.zeros(()), [], count
+
+    def forward(self, x):
+        self.count(self, x.detach().square().mean())
+        return x
+
+
+def test_a_module_that_keeps_statistics_keeps_one_processs():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    for count in (
+        lambda experts, value: experts.load.add_(value),
+        lambda experts, value: experts.total.add_(value),
+        lambda experts, value: experts.log.append(value),
+        lambda experts, value: vars(experts).setdefault("first", value),
+    ):
+        net, x = after(CountingExperts(count)), tokens(LENGTH)
+        single = copy.deepcopy(net)
+        add_hook_to_module(net.blocks[0].after, ModelHook())  # as offloading does
+        sw.enable_parallelism(net)
+        net(x), single(x)
+        kept = [each.blocks[0].after for each in (net, single)]
+        torch.testing.assert_close(*[(e.load, e.total, e.log, vars(e).get("first")) for e in kept])
+
+
+class ShiftingExperts(nn.Module):
+    def __init__(self, index):
+        super().__init__()
+        self.index, self.share = index, 1.0
+
+    def forward(self, x):
+        return x + self.share * x.roll(self.index % 2, 1)
+
+
+def test_a_verdict_holds_for_one_module_and_its_settings():
+    indices = iter([2, 3])
+    check(Net(lambda: Block(after=ShiftingExperts(next(indices)))), tokens(LENGTH), share=None)
+
+    net, x = after(experts := ShiftingExperts(1)), tokens(LENGTH)
+    expected = net(x)
+    sw.enable_parallelism(net)
+    experts.share = 0.0
+    net(x)
+    experts.share = 1.0
+    torch.testing.assert_close(net(x), expected)
+    experts.share = 0.5
+    net(x)
+    experts.share = 0.4  # the same kind of number
+    with mock.patch("seqweave.sharded.probe.result_dims", side_effect=AssertionError):
+        net(x)
+
+
+class Recomputed(torch.autograd.Function):
+    """Its backward calls `backward`, as tiled layers and offloading checkpoints do."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            torch.autograd.backward(ctx.function(ctx.x.requires_grad_()), grad)
+        return None, ctx.x.grad
+
+
+def test_a_verdict_holds_for_one_kind_of_arguments():
+    taps = fused(lambda x, w: sum(x.roll(i, 1) * each for i, each in enumerate(w))).apply
+    for call in (
+        lambda x: taps(taps(x, torch.ones(1)), torch.ones(3)),
+        lambda x: Recomputed.apply(lambda x: x.roll(1, 1), Recomputed.apply(lambda x: -x, x)),
+    ):
+        assert len(check(after(call), tokens(LENGTH), share=None)) == 1
+
+
+class Tiled(nn.Linear):
+    def forward(self, x):
+        return Recomputed.apply(super().forward, x)
+
+
+def test_a_probe_adds_nothing_to_the_gradients():
+    assert check(after(Tiled(WIDTH, WIDTH)), tokens(LENGTH), share=None) == []
+
+
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_checkpoint_of_the_users_own():
+    check(Net(call=Recomputed.apply), tokens(LENGTH), share=None)
+
+
+def test_a_mean_is_trusted_only_once_it_has_shown_which_labels_count():
+    scored = torch.ones(2, LENGTH, dtype=torch.long)
+    padded, prompted = (scored.index_fill(1, torch.arange(14), each) for each in (0, -100))
+    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels, ignore_index=0)).apply
+    check(after(lambda x: x + loss(x, scored) + loss(x, padded)), tokens(LENGTH), share=None)
+    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels)).apply
+    assert check(after(lambda x: x + loss(x, prompted)), tokens(LENGTH), share=None) == []
+
+
+class Experts(nn.Module):
+    def forward(self, x):
+        return x, int((x > 0).sum())
+
+
+def test_a_number_among_the_results_is_the_wholes():
+    net = Net(lambda: Block(after=Experts()), lambda block, x: torch.div(*block(x)))
+    check(net, tokens(LENGTH), share=None)
+
+
+def test_a_mapping_among_the_arguments_is_left_as_it_was():
+    def call(kind, x):
+        given = kind(x=x)
+        return sw.token_wise(lambda given: given["x"] * 2)(given) + given["x"]
+
+    for kind in (collections.OrderedDict, collections.UserDict):
+        assert check(after(partial(call, kind)), tokens(LENGTH), share=None) == []
+
+
+def test_a_custom_op_is_probed():
+    @torch.library.custom_op("tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    doubled.register_autograd(lambda ctx, grad: grad * 2)
+    assert check(after(lambda x: doubled(x)), tokens(LENGTH), share=None) == []
+
+
+def test_declared_code_gets_plain_shards_with_no_probe():
+    def doubled(x, w):
+        seen.append((type(x), x.size(1)))
+        return x * 2 + w
+
+    class Own(Calling):
+        pass
+
+    kernel, rank = fused(doubled), torch.distributed.get_rank()
+    for module in (
+        Calling(sw.token_wise(doubled)),
+        Calling(sw.token_wise(kernel).apply),
+        sw.token_wise(Calling(doubled)),
+        sw.token_wise(Own)(doubled),
+    ):
+        seen, net, x = [], after(module), tokens(LENGTH)
+        expected = net(x)
+        sw.enable_parallelism(net)
+        torch.testing.assert_close(net(x), expected)
+        assert seen[2:] == [(torch.Tensor, [10, 10, 9][rank])] * 2
+    net = after(sw.token_wise(lambda x: x.sum()))
+    sw.enable_parallelism(net)
+    with pytest.raises(ValueError, match="declared token_wise"):
+        net(x)
+    with pytest.raises(ValueError, match="takes a module"):
+        sw.token_wise(3)

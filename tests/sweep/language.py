@@ -1,0 +1,117 @@
+"""Run every causal and vision-language class of transformers on 3 ranks, against one process."""
+
+import re
+import sys
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import transformers
+
+import seqweave as sw
+from seqweave.cli import launch
+from seqweave.cli.output import progress
+from seqweave.models.costs import FlopCount, StepCost, peak_memory
+from tests.sweep.comparison import TOLERANCE, against_one_process, brief, chosen, show
+from tests.zoo import small_language_models
+
+RANKS = 3
+MOST_ARITHMETIC, MOST_MEMORY = 1.35 / RANKS, 1.5 / RANKS
+ENOUGH = 0.9  # of the classes that mix tokens by attention alone
+COLUMNS = "Class", "Result", "Input", "Error", "Arithmetic", "Training", "Evaluation", "Notes"
+# Names of the parameters and buffers of convolutions, recurrences and n-gram tables.
+_OTHER_MIXING = re.compile("conv|A_log|time_decay|mlstm|slope_rate|ngram")
+_ENCODERS = re.compile("vqmodel|audio|vision|visual")
+
+
+class Result(NamedTuple):
+    name: str
+    verdict: str
+    notes: str
+    has_image: bool = False
+    error: float = 0.0
+    shares: tuple[float, ...] = ()  # of arithmetic, and of memory in training and in evaluation
+
+    def cells(self):
+        if not self.shares:
+            return self.name, self.verdict, "", "", "", "", "", self.notes
+        kind, parts = "image" if self.has_image else "text", (f"{x:.0%}" for x in self.shares)
+        return self.name, self.verdict, kind, f"{self.error:.0e}", *parts, self.notes
+
+
+def steps(inputs, cp, model):
+    """The logits and loss, and the costs of training and of evaluation."""
+    training, evaluation = StepCost(), StepCost()
+    with peak_memory(training, model.device):
+        with cp.record() as record, FlopCount(training, record):
+            output = model.train()(**inputs)
+        loss = output.logits.square().mean() if output.get("loss") is None else output.loss
+        del output
+        loss.backward()
+    with torch.no_grad(), peak_memory(evaluation, model.device):
+        logits = model.eval()(**inputs).logits
+    results = [torch.zeros(logits.shape).copy_(logits), loss.detach()]
+    return results, [training.flops, training.memory, evaluation.memory]
+
+
+def compare(name, cp, length, vocabulary=small_language_models.VOCABULARY):
+    """The same result on every rank."""
+    try:
+        model = small_language_models.build(name, vocabulary)
+        inputs = small_language_models.checked_inputs(model, length)
+    except Exception as error:
+        return Result(name, "not built", brief(error))
+    result = _measured(name, model, inputs, cp)
+    if result.verdict == "WRONG":  # rounding may have tipped a choice of experts or keys
+        model = small_language_models.build(name, vocabulary).double()
+        model.set_experts_implementation("eager")  # the grouped product takes no float64
+        inputs = {key: x.double() if key == "pixel_values" else x for key, x in inputs.items()}
+        result = _measured(name, model, inputs, cp)
+        result = result._replace(notes=f"in float64 {result.notes}")
+    return result
+
+
+def _measured(name, model, inputs, cp):
+    try:
+        found = against_one_process(model, partial(steps, inputs, cp), cp)
+    except Exception as error:
+        return Result(name, "FAILED", brief(error))
+    arithmetic, *memory = found.shares
+    verdict = "lean" if arithmetic <= MOST_ARITHMETIC and max(memory) <= MOST_MEMORY else "right"
+    if _mixes_otherwise(model):
+        verdict += ", not only attention"
+    verdict = verdict if found.error <= TOLERANCE else "WRONG"
+    notes = ", ".join(sorted({operation for operation, _ in found.gathers}))
+    notes = notes and f"gathers for {notes}"
+    return Result(name, verdict, notes, "pixel_values" in inputs, found.error, tuple(found.shares))
+
+
+def _mixes_otherwise(model):
+    decoder = model.get_decoder()
+    names = [name for name, _ in (*decoder.named_parameters(), *decoder.named_buffers())]
+    return any(_OTHER_MIXING.search(name) for name in names if not _ENCODERS.search(name))
+
+
+def run(arguments):
+    transformers.logging.set_verbosity_error()
+    cp = sw.ContextParallel(timeout=120)
+    names = chosen(arguments.names, small_language_models.classes())
+    sizes = arguments.tokens, arguments.vocabulary
+    results = [compare(name, cp, *sizes) for name in progress(names, "Sweeping", cp.rank == 0)]
+    verdicts = show(results, COLUMNS)
+    lean, right = verdicts.count("lean"), verdicts.count("right")
+    few = not arguments.names and lean < ENOUGH * (lean + right)
+    return int("WRONG" in verdicts or "FAILED" in verdicts or few)
+
+
+if __name__ == "__main__":
+    parser = launch.Parser(prog="make sweep-language", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
+    parser.add_argument("--tokens", type=launch.positive, default=768, help="(%(default)s)")
+    parser.add_argument(
+        "--vocabulary",
+        type=launch.positive,
+        default=small_language_models.VOCABULARY,
+        help="(%(default)s, which is also the least)",
+    )
+    sys.exit(launch.on_ranks(run, parser.parse_args(), RANKS))

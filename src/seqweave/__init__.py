@@ -26,7 +26,7 @@ from seqweave.models.manual.plans import Gather, Split
 from seqweave.scan import scan
 from seqweave.schedule.clusters import Cluster
 from seqweave.scope import attention_backend
-from seqweave.sharded.fused import token_wise
+from seqweave.sharded.opaque import token_wise
 
 __version__ = "0.1.0"
 

@@ -235,7 +235,7 @@ _CAUSAL = Causal()
 
 def _overridden(*tensors: Any) -> bool:
     """Whether a tensor subclass wants to run the call, as it may with torch's own functions."""
-    return not torch.compiler.is_compiling() and has_torch_function(tensors)
+    return not torch.compiler.is_dynamo_compiling() and has_torch_function(tensors)
 
 
 def _wrong_type(*rules: tuple[str, Any, tuple[type, ...]]) -> str:

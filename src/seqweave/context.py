@@ -92,6 +92,13 @@ class ContextParallel:
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
         self.check = self._cp_group.check
 
+    @classmethod
+    def _stand_in(cls, handle: Tensor, rank: int, size: int) -> ContextParallel:
+        """For a graph, in which the handle is an input."""
+        self = cls.__new__(cls)
+        self._handle, self.rank, self.size = handle, rank, size
+        return self
+
     def __repr__(self) -> str:
         return f"ContextParallel({self._cp_group.config}, rank={self.rank}, size={self.size})"
 

@@ -1,8 +1,9 @@
-"""Swap the tensors inside arguments and results, whatever holds them."""
+"""Find and swap the tensors inside arguments and results, whatever holds them."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import types
 from collections import UserDict
 from collections.abc import Callable, Iterable
@@ -10,24 +11,51 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
-_SCALARS = (type(None), bool, int, float, str)
+# Objects that are never entered, even with `objects`. An integration may add its own.
+CLOSED: list[type] = [
+    Tensor,
+    nn.Module,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+]
+_SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 def replace(value: Any, kind: type, change: Callable[[Any], Any], objects: bool = False) -> Any:
     """`value` with each `kind` in it changed, once. What holds none stays the same object.
 
-    With `objects`, other objects' attributes are searched too, unless they set `keeps_shards`.
-    They, and then also mappings other than `dict`, are changed in place.
+    With `objects`, other objects' attributes are searched too. They, and then also mappings other
+    than `dict`, are changed in place.
     """
     return _Replacement(kind, change, objects).visit(value)[0]
 
 
 def find(value: Any, kind: type, objects: bool = False) -> list[Any]:
-    """Each `kind` that `replace` would change, in that order."""
-    search = _Replacement(kind, _itself, objects)
-    search.visit(value)
-    return [each for each, _ in search.changed]
+    """Each `kind` that `replace` would change, once and in that order."""
+    if objects:
+        search = _Replacement(kind, _itself, objects)
+        search.visit(value)
+        return [each for each, _ in search.changed]
+    found: dict[int, Any] = {}
+    _collect((value,), kind, found)
+    return list(found.values())
+
+
+def _collect(values: Iterable[Any], kind: type, found: dict[int, Any]) -> None:
+    """`find` runs at every operation that has no recipe, so it does not rebuild."""
+    for each in values:
+        if isinstance(each, kind):
+            found[id(each)] = each
+        elif type(each) in _SCALARS:
+            continue
+        elif isinstance(each, (tuple, list)):
+            _collect(each, kind, found)
+        elif isinstance(each, (dict, UserDict)):
+            _collect(each.values(), kind, found)
+        elif type(each) is slice:
+            _collect((each.start, each.stop, each.step), kind, found)
 
 
 def _itself(value: Any) -> Any:
@@ -52,7 +80,7 @@ class _Replacement:
                     return value, False
             self.changed.append((value, self.change(value)))
             return self.changed[-1][1], True
-        if isinstance(value, _SCALARS + _OPAQUE):
+        if type(value) in _SCALARS or isinstance(value, Tensor):
             return value, False
         if isinstance(value, slice):
             ends, changed = self.visit((value.start, value.stop, value.step))
@@ -87,16 +115,16 @@ class _Replacement:
         """Those that change."""
         found = {}
         for key, each in list(items):
-            if not isinstance(each, _SCALARS):
+            if type(each) not in _SCALARS:
                 new, changed = self.visit(each)
                 if changed:
                     found[key] = new
         return found
 
     def enters(self, value: Any) -> bool:
-        if not hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
+        if not hasattr(value, "__dict__") and not dataclasses.is_dataclass(value):
             return False
-        if getattr(value, "keeps_shards", False) or any(value is each for each in self.objects):
+        if isinstance(value, tuple(CLOSED)) or any(value is each for each in self.objects):
             return False
         self.objects.append(value)
         return True

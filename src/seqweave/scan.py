@@ -73,7 +73,7 @@ def scan(
         RankMismatchError: The ranks' calls differ.
     """
     tokens = [query, key, value, *gates]
-    if not torch.compiler.is_compiling() and has_torch_function(tokens):
+    if not torch.compiler.is_dynamo_compiling() and has_torch_function(tokens):
         return handle_torch_function(
             scan,
             tokens,

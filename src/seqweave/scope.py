@@ -16,6 +16,7 @@ from seqweave import _torch
 from seqweave.backends.registry import check_name
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
+from seqweave.markers import marker
 
 
 class Scope(NamedTuple):
@@ -76,9 +77,17 @@ class _State:
         if torch.compiler.is_dynamo_compiling():
             assign(_compiled.cell, "value", scope)
             assign(_current.cell, "value", scope)
+            switch_in_graph(scope.backend, scope.layer)
         else:
             _current.cell.value = scope
             _compiled.cell.value = Scope(*scope[:4], without_indices(scope.layer), *scope[5:])
+
+
+@marker(lambda backend, layer: None)
+def switch_in_graph(backend: str, layer: str) -> None:
+    """The graph pass runs long after the tracer has left a scope, and enters it again here."""
+    if not torch.compiler.is_dynamo_compiling():
+        state.switch(state.scope._replace(backend=backend, layer=layer))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
-from tests.reference import EXACT, gradient, summed
+from tests.reference import EXACT, gradient
 
 WIDTH, HEADS = 16, 4
 PLAN = {"blocks.0": {"x": sw.Split(1)}, "norm": sw.Gather(1)}
@@ -90,14 +90,12 @@ def tensors_in(output):
 
 
 def assert_same_gradients(model, alone, close=EXACT):
-    """Averaged over the ranks, as DDP does."""
-    ranks = torch.distributed.get_world_size()
     ours, theirs = (
         torch.cat([gradient(each).flatten() for each in which.parameters()])
         for which in (model, alone)
     )
     assert theirs.any()
-    assert_close(summed(ours) / ranks, theirs, **close)
+    assert_close(ours, theirs, **close)
 
 
 def assert_twins(model, alone, *args, close=EXACT, **keywords):
@@ -116,6 +114,6 @@ def lengths_seen(module):
     """A list that grows by the number of tokens that this rank holds of each input."""
     seen = []
     module.register_forward_pre_hook(
-        lambda _, args: seen.append(args[0].as_subclass(torch.Tensor).size(1))
+        lambda _, args: seen.append(getattr(args[0], "local", args[0]).size(1))
     )
     return seen

@@ -19,7 +19,7 @@ from tests.models.models import (
     tokens,
     twins,
 )
-from tests.reference import EXACT, configs, summed
+from tests.reference import EXACT, configs
 
 KINDS = pytest.mark.parametrize("kind", [SdpaAttention, OwnAttention])
 
@@ -208,7 +208,7 @@ def test_the_callers_tensor_is_not_sharded_in_place():
     model(given).square().sum().backward()
     alone(2 * theirs).square().sum().backward()
     assert torch.equal(given, 2 * ours)
-    assert_close(summed(ours.grad) / 3, theirs.grad, **EXACT)
+    assert_close(ours.grad, theirs.grad, **EXACT)
 
 
 @pytest.mark.ranks(3)

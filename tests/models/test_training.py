@@ -80,7 +80,7 @@ def test_autocast_errs_no_more_than_on_one_device(build):
         with torch.autocast("cpu", enabled=autocast):
             loss = loss_of(model, call)
         loss.backward()
-        return summed(torch.cat([each.grad.flatten() for each in model.parameters()])) / 3
+        return torch.cat([each.grad.flatten() for each in model.parameters()])
 
     exact = gradients(alone, False)
     ours, theirs = ((gradients(each, True) - exact).norm() for each in (model, alone))

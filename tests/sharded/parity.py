@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import seqweave as sw
-from tests.reference import gradient, summed
+from tests.reference import gradient
 from tests.sweep.diffusion import BlockProducts
 
 FLOAT32 = {"atol": 2e-4, "rtol": 2e-4}
@@ -26,14 +26,13 @@ def run(model, args, kwargs):
     return outputs
 
 
-def averaged(parameter, ranks):
-    if isinstance(parameter, DTensor):  # FSDP has averaged it
-        return gradient(parameter).full_tensor()
-    return summed(gradient(parameter)) / ranks
+def whole_gradient(parameter):
+    found = gradient(parameter)
+    return found.full_tensor() if isinstance(found, DTensor) else found
 
 
 def check(model, *args, cp=None, then=None, close=FLOAT32, share=0.5, **kwargs):
-    """Outputs, averaged gradients and the share of the work. Gives the warnings about gathers.
+    """Outputs, gradients and the share of the work. Gives the warnings about gathers.
 
     `then` takes the parallel model and gives what to call. `share=None` leaves the work uncounted.
     """
@@ -48,7 +47,7 @@ def check(model, *args, cp=None, then=None, close=FLOAT32, share=0.5, **kwargs):
         assert_close(got, expected, **close)
         for (name, ours), theirs in zip(model.named_parameters(), single.parameters(), strict=True):
             assert_close(
-                averaged(ours, cp.size),
+                whole_gradient(ours),
                 gradient(theirs),
                 **close,
                 msg=lambda m, n=name: f"{n}: {m}",

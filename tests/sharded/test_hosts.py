@@ -41,12 +41,15 @@ def test_a_handful_of_the_sweep(name, verdict):
 
 @on_three_ranks
 def test_the_sweep_notices_attention_that_stays_local():
-    from seqweave.sharded.rulebook import RULES
-    from seqweave.sharded.rules import elementwise
+    from seqweave.sharded.recipes import Recipe
+    from seqweave.sharded.rulebook import RULES, Kind, Rule
+
+    def on_own_shards(function, query, *args, **kwargs):
+        return Recipe(query.sharding)
 
     with pytest.MonkeyPatch.context() as patch:
         sdpa = torch.nn.functional.scaled_dot_product_attention
-        patch.setitem(RULES, sdpa, (elementwise.convert,))
+        patch.setitem(RULES, sdpa, [Rule(on_own_shards, Kind.RECIPE, 0)])
         assert sweep.compare("DiTTransformer2DModel", sw.ContextParallel()).verdict == "WRONG"
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 from functools import partial
 
 import pytest
@@ -71,7 +70,7 @@ def test_blocks_that_call_sdpa_match_under_every_strategy():
     for cp in contexts(3):
         with cp.record() as record:
             assert check(Net(), tokens(), cp=cp, share=None) == []
-        assert gathers(record) == 1  # of the output
+        assert gathers(record) == 2  # of the output, and of the first block's input's gradient
         assert any(each.operation == "forward" for each in record.transfers)
 
 
@@ -187,7 +186,7 @@ def test_a_forced_gather_warns_once_and_is_recorded():
     with cp.record() as record:
         (warning,) = check(after(Smooth()), tokens(), cp=cp, share=None)
     assert "cumsum in blocks.0.after (Smooth)" in warning
-    assert gathers(record) == 2  # one in each block, after which the output is whole
+    assert gathers(record) == 4  # in each block, and of its input's gradient
 
 
 @dataclasses.dataclass(slots=True)
@@ -258,21 +257,16 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
-TORCHS_OWN = [inspect.unwrap(flex_attention)]  # an earlier test may have enabled a model
+TORCHS_OWN = [flex_attention]
 
 
 def flex(x):
     return TORCHS_OWN[0](*[x[:, None]] * 3)[:, 0]
 
 
-def test_flex_attention_that_is_out_of_reach_is_refused():
-    sw.enable_parallelism(net := after(flex))
-    with pytest.raises(ValueError, match="flex_attention"):
-        net(tokens())
-
-
-def test_a_custom_function_runs_on_shards():
-    assert check(after(Doubled.apply), tokens(14), share=None) == []
+@torch.no_grad()
+def test_flex_attention_runs_on_shards_through_any_reference():
+    assert check(after(flex), tokens(), share=None) == []
 
 
 def test_no_place_to_shard_says_how_to_name_one():

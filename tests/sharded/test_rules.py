@@ -1,8 +1,7 @@
-"""Every name in the table, on random shapes and owners, against the operation on whole tensors."""
+"""The rules, on random shapes and owners, against the operation on whole tensors."""
 
 import copy
 import random
-from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -11,44 +10,10 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.sharded import runs
-from seqweave.sharded.rulebook import RULES, spellings
-from seqweave.sharded.rules.table import TABLE
-from seqweave.sharded.sharding import Owners, Sharding
-from seqweave.sharded.tensor import Sharded, as_shards, mark
-from tests.reference import EXACT, gradient, summed
+from tests.reference import EXACT, gradient
+from tests.sharded.tensors import listening, shard, unshard
 
 ROUNDS = 3
-
-
-@dataclass(eq=False)
-class Listener:
-    cp: sw.ContextParallel
-    longest: int = 0
-    gathers: list = field(default_factory=list)
-
-    def report_gather(self, operation):
-        self.gathers.append(operation)
-
-
-def shard(whole, route, dim, owners):
-    """`owners` has a rank for each token."""
-    mine = torch.tensor([at for at, owner in enumerate(owners) if owner == route.cp.rank])
-    sharding = Sharding(route, dim, Owners(route.cp, (runs.join((each, 1) for each in owners),)))
-    return mark(whole.index_select(dim, mine.long()), sharding)
-
-
-def unshard(tensor):
-    """Row by row from the owners, sharing no code with the gather under test."""
-    if not isinstance(tensor, Sharded):
-        return tensor
-    route, dim, owned = tensor.sharding.route, tensor.sharding.dim, tensor.sharding.runs
-    assert tensor.size(dim) == tensor.sharding.length
-    with as_shards():
-        local = tensor.as_subclass(Tensor)
-    ranks = torch.tensor([rank for rank, count in owned for _ in range(count)])
-    joined = route.cp.unshard(local, dim=dim)
-    return joined.index_select(dim, ranks.argsort(stable=True).argsort())
 
 
 def fixed(*shape):
@@ -334,14 +299,9 @@ CASES = {
     "__format__": lambda x, y, w: bool(f"{x}"),
 }
 REFUSED = {
-    "autograd.grad": lambda x: torch.autograd.grad(x.sum(), x),
-    "as_strided": lambda x: x.mT.as_strided((2,), (1,)),
-    "data_ptr": lambda x: x.data_ptr(),
-    "untyped_storage": lambda x: x.untyped_storage(),
+    "as_strided": lambda x: x[:, 1:].as_strided((2,), (1,)),
     "data=": lambda x: setattr(x, "data", x * 2),
 }
-# The first needs a GPU. Reentrant checkpoints call the others, in test_route.py and test_fused.py.
-ELSEWHERE = {"cuda", "autograd.backward", "backward"}
 
 # No rule covers these, or the rule must decline.
 GATHERED = {
@@ -448,10 +408,10 @@ def check(name, case, cp, seed, dim=1, owners=None):
     torch.manual_seed(seed)
     data = torch.randn(3, 2, len(owners), 3, 4, dtype=torch.float64)
     ours, theirs = (data.clone().requires_grad_() for _ in "12")
-    route = Listener(cp)
     owners = owners if dim == 1 else [draw.randrange(cp.size) for _ in range(data.size(dim + 1))]
     torch.manual_seed(seed)
-    got = flat(case(*(shard(each, route, dim, owners) for each in ours[:2]), ours[2]))
+    with listening() as gathers:
+        got = flat(case(*(shard(each, cp, dim, owners) for each in ours[:2]), ours[2]))
     torch.manual_seed(seed)
     expected = flat(case(*theirs))
 
@@ -468,8 +428,8 @@ def check(name, case, cp, seed, dim=1, owners=None):
             losses[side] = losses[side] + (each * upstream).sum().abs()
     for loss in losses:
         loss.backward()
-    assert_close(summed(gradient(ours)) / cp.size, gradient(theirs), **EXACT)
-    return route.gathers
+    assert_close(gradient(ours), gradient(theirs), **EXACT)
+    return gathers
 
 
 def check_all(cases, verify):
@@ -479,21 +439,6 @@ def check_all(cases, verify):
             verify(name, case, cp)
         except Exception as error:
             raise AssertionError(f"case {name}") from error
-
-
-def test_every_name_in_the_table_has_a_case_and_a_meaning():
-    names = [name for _, names in TABLE for name in names.split()]
-    assert len(names) == len(set(names)) and {
-        *names,
-        "attention",
-        "flip",
-        "pad",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-    } == {*CASES, *REFUSED, *ELSEWHERE}
-    assert [name for name in names if not spellings(name)] == []
-    assert len(RULES) > len(names)
 
 
 @pytest.mark.ranks(3)
@@ -529,7 +474,7 @@ def test_edge_cases_match(owners):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_needs_the_tensors_own_memory_or_history_is_refused(name):
-    x = shard(fixed(2, 3).requires_grad_(), Listener(sw.ContextParallel()), 1, [0, 0, 0])
-    with pytest.raises(ValueError, match="own memory or history"):
+def test_what_needs_the_tensors_own_memory_is_refused(name):
+    x = shard(fixed(2, 3).requires_grad_(), sw.ContextParallel(), 1, [0, 0, 0])
+    with pytest.raises(ValueError, match="own memory"):
         REFUSED[name](x)

@@ -13,7 +13,6 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.reference import summed
 
 
 def convolutions():
@@ -131,7 +130,7 @@ def check(cp, rows, *steps, dtype=torch.float64, **close):
         torch.autograd.grad(out, [x, *each.decoder.parameters()], upstream)
         for out, each in ((got, model), (expected, single))
     ]
-    assert_close([summed(each) / cp.size for each in gradients[0]], list(gradients[1]), **close)
+    assert_close(*gradients, **close)
 
 
 @pytest.mark.ranks(3)
@@ -189,7 +188,7 @@ def test_group_norm_in_bfloat16_rounds_as_little_as_one_device():
     sw.enable_parallelism(model, sw.ContextParallel())
     outs = model.decode(x), F.group_norm(x, 2), F.group_norm(x.double(), 2)
     ours, theirs, exact = (torch.autograd.grad(out, x, upstream.to(out))[0] for out in outs)
-    for got, single, truth in outs, (summed(ours.float()) / 3, theirs, exact):
+    for got, single, truth in outs, (ours, theirs, exact):
         assert (got - truth).abs().max() <= 3 * (single - truth).abs().max() + 2**-7
     assert outs[0].dtype == torch.bfloat16
 

@@ -13,7 +13,7 @@ import seqweave as sw
 from seqweave.cli import launch
 from seqweave.cli.output import progress
 from tests import usage
-from tests.sweep.comparison import TOLERANCE, averaged, gathers_in, largest_error, show
+from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error, show
 from tests.zoo import small_autoencoders
 
 RANKS = 3
@@ -82,7 +82,7 @@ def compare(name, cp, prepare=None, shares=True, **changes):
     expected_outputs, expected_gradients = both_ways(single, sample, latents)
     found = [
         max(largest_error([a], [b]) for a, b in zip(outputs, expected_outputs, strict=True)),
-        largest_error(averaged(gradients), expected_gradients),
+        largest_error(gradients, expected_gradients),
         0.0,
         0.0,
     ]

@@ -28,14 +28,6 @@ def largest_error(got, expected):
     return torch.stack(errors).max().nan_to_num(torch.inf).item()
 
 
-def averaged(gradients):
-    """Over the ranks, as DDP would."""
-    flat = torch.cat([each.flatten() for each in gradients])
-    dist.all_reduce(flat)
-    parts = (flat / dist.get_world_size()).split([each.numel() for each in gradients])
-    return [part.view(each.shape) for part, each in zip(parts, gradients, strict=True)]
-
-
 def gathers_in(caught):
     pattern = re.compile(r"whole sequence for (.+?) in (?:compiled |\S* ?\((\w+)\))?")
     return [found.groups("") for each in caught if (found := pattern.search(str(each.message)))]
@@ -55,7 +47,7 @@ def against_one_process(model, step, cp):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         results, costs, gradients = run()
-    gradients, outcome = averaged(gradients), [None]
+    outcome = [None]
     dist.all_reduce(costs, dist.ReduceOp.MAX)
     sw.disable_parallelism(model)
     if cp.rank == 0:

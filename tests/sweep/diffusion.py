@@ -19,7 +19,7 @@ import seqweave as sw
 from seqweave.cli import launch
 from seqweave.cli.output import progress
 from seqweave.models.blocks import find_blocks
-from tests.sweep.comparison import TOLERANCE, averaged, gathers_in, largest_error, show
+from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error, show
 from tests.zoo import small_models
 
 RANKS = 3
@@ -131,7 +131,7 @@ def compare(name, cp, compiled=None):
         expected_outputs, expected_gradients, whole = step(*small_models.build(name))
     found = [
         largest_error(outputs, expected_outputs),
-        largest_error(averaged(gradients), expected_gradients),
+        largest_error(gradients, expected_gradients),
         shared.flops / whole.flops,
     ]
     worst = torch.tensor(found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,24 +26,54 @@ FUNC_TRANSFORMS = {
 
 # `Function.apply` ends in this class's `apply`, even where a caller has kept the bound method,
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
-APPLY_IS_BUILT_IN = torch.__version__ >= "2.14"  # until it became that method's C++ itself
+# unless `apply` is that method's C++ itself, as from torch 2.14.
+APPLY_IS_BUILT_IN = not inspect.ismethod(torch.autograd.Function.apply)
+
+# Whether the running backward adds to every `.grad`, unlike that of `autograd.grad`.
+accumulates = torch.autograd._is_checkpoint_valid
+next_sequence_number = torch._C._autograd._get_sequence_nr
+
+# The nodes of views and casts, which pass a gradient on as it is.
+VIEW_NODES = frozenset(
+    f"{name}Backward0"
+    for name in """
+        Alias Clone Expand Permute ReshapeAlias Select Slice Split SplitWithSizes T ToCopy Transpose
+        Unbind UnsafeView Unsqueeze View
+    """.split()  # noqa: SIM905
+) | {f"SqueezeBackward{n}" for n in range(3)}
 
 
-def change_checkpoints(change: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-    """A non-reentrant checkpoint will replay the body, and save the arguments, that this gives."""
-    names = vars(torch.utils.checkpoint)
-    name = "_checkpoint_without_reentrant_generator" + "_impl" * (torch.__version__ >= "2.14")
-    start = names[name]
+def builtin_apply(function: type) -> Callable[..., Any]:
+    """A `Function`'s `apply`, past all Python that wraps it."""
+    return super(SingleLevelFunction, function).apply  # type: ignore[misc]
 
-    def from_tuple(body: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        body, args = change(body, args)
-        return start(body, tuple(args), *rest, **options)
 
-    def from_arguments(body: Any, *args: Any, **kwargs: Any) -> Any:
-        body, args = change(body, args)
-        return start(body, *args, **kwargs)
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
 
-    names[name] = from_tuple if name.endswith("_impl") else from_arguments
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
+    return tensor._backward_hooks or {}
+
+
+def checkpoint_start() -> tuple[str, bool]:
+    """The name of the function that starts a non-reentrant checkpoint.
+
+    It takes the body, and then its arguments: as one tuple if the flag is set, or else last.
+    """
+    name = "_checkpoint_without_reentrant_generator"
+    as_tuple = hasattr(torch.utils.checkpoint, f"{name}_impl")
+    return f"{name}_impl" if as_tuple else name, as_tuple
+
+
+def saves_checkpoint_inputs(function: type) -> bool:
+    """Before torch 2.13 a non-reentrant checkpoint saves them through a `Function`."""
+    return function is getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
+def in_function_forward() -> bool:
+    """Whether this code runs in the forward of some `autograd.Function`."""
+    return not forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def forward_ad_level() -> int:
@@ -52,11 +83,6 @@ def forward_ad_level() -> int:
 def selective_checkpoint_mode() -> type | None:
     """The mode under which a selective checkpoint first runs."""
     return getattr(torch.utils.checkpoint, "_CachingTorchDispatchMode", None)
-
-
-def checkpoint_determinism_checks() -> dict[str, Any]:
-    """By name, what a non-reentrant checkpoint notes of each saved tensor."""
-    return torch.utils.checkpoint._allowed_determinism_checks_to_fns
 
 
 @contextlib.contextmanager

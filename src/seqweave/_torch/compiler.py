@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
-
-from seqweave._torch.dispatch import DisableTorchFunctionSubclass, tree_leaves
+from torch import Tensor, fx
 
 _Function = TypeVar("_Function")
 
@@ -45,161 +44,69 @@ def never_compiled(function: _Function, callees: bool = True) -> _Function:
     return function
 
 
-# Its `compile_context`, if it has one, is set while the compiler works on this thread.
-compiler_state = torch._guards._TLS
+def is_inspecting() -> bool:
+    """Whether the compiler is at work on this thread."""
+    return getattr(torch._guards._TLS, "compile_context", None) is not None
 
 
-@assume_constant_result
-def set_traced_dispatch(enabled: bool) -> bool:
-    """The tracer's form of `EnableTorchFunction`. Returns the earlier setting."""
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    state = tracer.symbolic_torch_function_state
-    earlier = state.torch_function_subclass_enabled
-    state.torch_function_subclass_enabled = state.torch_function_mode_enabled = enabled
-    return earlier
+def is_finding_shapes() -> bool:
+    """Whether the tracer is running a node on fake tensors."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.get_current_node() is not None
 
 
-def on_nodes(callback: Callable[..., Any], *tensors: Tensor) -> Any:
-    """While tracing, call it now on the graph's nodes for these tensors, to give a constant."""
-    torch._dynamo.comptime.comptime(_call_on_nodes)
-    return _last_result()
+def break_graph(reason: str) -> NoReturn:
+    """From a node that the tracer is running."""
+    torch._dynamo.exc.unimplemented(
+        gb_type="seqweave", context="", explanation=reason, hints=[], skip_frame=False
+    )
 
 
-_results: list[Any] = []
+def is_allowed_in_graph(function: Callable[..., Any]) -> bool:
+    return torch._dynamo.trace_rules.is_callable_allowed(function)
 
 
-def _call_on_nodes(context: Any) -> None:
-    callback = context.get_local("callback").as_python_constant()
-    _results.append(callback(*(each.node for each in context.get_local("tensors").as_proxy())))
+def disallow_in_graph(function: Callable[..., Any]) -> None:
+    """Undo `allow_in_graph`."""
+    torch._dynamo.trace_rules._allowed_callable_ids.remove(id(function))
 
 
-@assume_constant_result
-def _last_result() -> Any:
-    return _results.pop()
-
-
-def fake(node: Any) -> Any:
+def fake(node: fx.Node) -> Any:
     """The fake tensor, or other value, that stands for a traced node's result."""
-    return node.meta.get("example_value")
+    return node.meta["example_value"]
 
 
-def storages(node: Any) -> set[Any]:
-    return {x.untyped_storage() for x in tree_leaves(fake(node)) if isinstance(x, Tensor)}
+def output_graph() -> type:
+    """Its `call_user_compiler` hands each traced graph to its `compiler_fn`."""
+    return importlib.import_module("torch._dynamo.output_graph").OutputGraph
 
 
-def traced_output() -> Any:
-    """The `OutputGraph` that is being traced."""
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+def describe_input(node: fx.Node, example: Any, original: fx.Node | None) -> None:
+    """Give a new graph's input what the tracer notes of its own, such as a fixed address."""
+    node.meta.update({} if original is None else original.meta, example_value=example)
+    node._dynamo_source = getattr(original, "_dynamo_source", None)  # type: ignore[attr-defined]
 
 
-# `is_dynamo_compiling` for code that runs at every operation: a built-in that gives False with no
-# Python frame. `trace_subclass` tells the tracer to read it as True.
-is_traced = "seqweave".isdigit
+def inherit_sources(new: fx.GraphModule, old: fx.GraphModule) -> None:
+    new.meta.update(old.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        if hasattr(old, name):
+            setattr(new, name, getattr(old, name))
 
 
-def trace_subclass(subclass: type) -> None:
-    """Make the tracer hand `subclass` every operation that eager mode does, and admit it."""
-    from torch._dynamo.variables import TorchInGraphFunctionVariable, torch_function
-    from torch._functorch._aot_autograd import runtime_wrappers
-
-    # The tracer's own list leaves out random, private and deprecated functions.
-    homes = torch._C._VariableFunctions, torch._C._nn, torch.nn.functional
-    members = (getattr(home, name) for home in homes for name in dir(home) if "_is_" not in name)
-    operations = {each for each in members if "torch_function" not in repr(each) and callable(each)}
-    listed = TorchInGraphFunctionVariable.torch_function_override_enabled
-
-    def dispatches(self: Any, tracer: Any, args: Any, kwargs: Any) -> bool:
-        if listed(self, tracer, args, kwargs):
-            return True
-        enabled = tracer.symbolic_torch_function_state.torch_function_subclass_enabled
-        given = torch_function._get_all_args(args, kwargs) if self.value in operations else ()
-        return enabled and any(getattr(each, "class_type", None) is subclass for each in given)
-
-    TorchInGraphFunctionVariable.torch_function_override_enabled = dispatches  # type: ignore[method-assign, assignment]
-    torch.compiler.substitute_in_graph(is_traced, skip_signature_check=True)(lambda: True)
-    for name in ("call_size", "call_stride", "call_storage_offset"):
-        setattr(torch._dynamo.utils, name, _of_data(getattr(torch._dynamo.utils, name), subclass))
-    handled = getattr(runtime_wrappers, "HANDLED_TYPES", ())  # by a graph's first run
-    runtime_wrappers.HANDLED_TYPES = (*handled, subclass)  # type: ignore[assignment]
-    _trace_subclasses_in_tuples()
-    _trace_subclasses_through_writes()
-    if torch.__version__ < "2.13":
-        _run_graphs_on_data(subclass)
-        _trace_hasattr_of(subclass)
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Make `is_compiling()` true. Before torch 2.13 it is not, once the tracer is done."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
-def _trace_hasattr_of(subclass: type) -> None:
-    """`handle_torch_function` asks it of `type(x)`, for which the tracer has no source."""
-    from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable
-
-    original = UserDefinedClassVariable.call_obj_hasattr
-
-    def call_obj_hasattr(self: Any, tracer: Any, name: str) -> Any:
-        if self.value is subclass:
-            return ConstantVariable.create(hasattr(subclass, name))
-        return original(self, tracer, name)
-
-    UserDefinedClassVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign, assignment]
-
-
-def _run_graphs_on_data(subclass: type) -> None:
-    """A graph has the subclass's dispatch inlined, and must not meet it again when it runs."""
-    from torch._dynamo.output_graph import OutputGraph
-
-    compile_graph = OutputGraph.call_user_compiler
-
-    def call_user_compiler(self: Any, module: Any, inputs: list[Tensor]) -> Any:
-        graph = compile_graph(self, module, inputs)
-
-        def run(*args: Any) -> Any:
-            with DisableTorchFunctionSubclass():
-                return graph(*args)
-
-        return run if subclass in map(type, inputs) else graph
-
-    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
-
-
-@functools.cache
-def _trace_subclasses_through_writes() -> None:
-    """After `x *= y` the tracer reads `x` anew from its fake tensor, which has no subclass."""
-    from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable as Variable
-
-    def synchronize_attributes(self: Any, *args: Any, **kwargs: Any) -> None:
-        subclass = self.class_type
-        super(Variable, self).synchronize_attributes(*args, **kwargs)
-        self.class_type = subclass
-
-    Variable.synchronize_attributes = synchronize_attributes  # type: ignore[method-assign]
-
-
-def _of_data(ask: Callable[..., int], subclass: type) -> Callable[..., int]:
-    """A graph reads its inputs' symbolic sizes through `ask`, and needs those of their data."""
-
-    @never_compiled
-    def call(tensor: Tensor, *arguments: int) -> int:
-        with (
-            DisableTorchFunctionSubclass() if type(tensor) is subclass else contextlib.nullcontext()
-        ):
-            return ask(tensor, *arguments)
-
-    return call
-
-
-def _trace_subclasses_in_tuples() -> None:
-    """The tracer looks for subclasses in lists alone, so it would run `cat((x, y))` on shards."""
-    from torch._dynamo.variables import TupleVariable, torch_function
-
-    flatten = torch_function._flatten_vts
-
-    def through_tuples(values: Any) -> list[Any]:
-        found: list[Any] = []
-        for each in flatten(values):
-            nested = each.is_realized() and isinstance(each, TupleVariable)
-            found += through_tuples(each.items) if nested else [each]  # type: ignore[attr-defined]
-        return found
-
-    torch_function._flatten_vts = through_tuples  # type: ignore[assignment]
+def is_traced_function(cls: type) -> bool:
+    """Whether it is the `autograd.Function` by which a graph runs one that the tracer has read."""
+    return cls.__module__ == "torch._functorch.autograd_function"
 
 
 def keep_out_of_cuda_graphs(name: str) -> None:
@@ -223,31 +130,6 @@ def donate_only_tensors() -> None:
         return search(*lists[:-1], [x if isinstance(x, Tensor) else None for x in lists[-1]])
 
     stage.collect_fw_donated_buffer_idxs = among_tensors
-
-
-def checkpoint_op() -> Any:
-    """The op by which the tracer runs an activation checkpoint."""
-    from torch._higher_order_ops.wrap import tag_activation_checkpoint
-
-    return tag_activation_checkpoint
-
-
-def trace_apply_with(subclass: type, handler: Any, describe: Callable[[type], str | None]) -> None:
-    """Trace `handler(cls, describe(cls), ...)` for each `Function.apply` of a `subclass`."""
-    from torch._dynamo import variables
-
-    original = variables.AutogradFunctionVariable.call_apply
-
-    def call_apply(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-        given = [getattr(each.realize(), "class_type", None) for each in (*args, *kwargs.values())]
-        if subclass not in given:
-            return original(self, tracer, args, kwargs)
-        first = self, variables.ConstantVariable.create(describe(self.fn_cls))
-        return variables.UserFunctionVariable(handler).call_function(
-            tracer, [*first, *args], kwargs
-        )
-
-    variables.AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign, assignment]
 
 
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:

@@ -10,22 +10,19 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 
-TENSOR_HISTORY = "_base _version"
-tree_leaves = torch.utils._pytree.tree_leaves
+# Private members of a tensor that describe it, and those that describe its memory or history.
+TENSOR_FORM = "_base _is_view _is_zerotensor"
+TENSOR_HISTORY = "_version _backward_hooks"
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+_TRACING = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-DisableTorchFunction = torch._C.DisableTorchFunction
-EnableTorchFunction = torch._C._EnableTorchFunction
-subclass_dispatch_enabled = torch._C._is_torch_function_enabled
-OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+_OPS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 any_autocast_enabled = torch._C._is_any_autocast_enabled
-# True in a dispatch mode's handler, which works below autograd, on tensors' real data.
-in_dispatch_mode_handler = functools.partial(
-    torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.PythonTLSSnapshot
-)
 function_modes = _get_current_function_mode_stack
 assert_async = torch._assert_async
 check = torch._check
@@ -36,11 +33,42 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     names = (each.name for each in op._schema.arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def has_views(tensor: Tensor) -> bool:
-    """Whether another tensor shares its storage. The storage's Python object counts as one user."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+@functools.cache
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    """Whether a subclass decides what operations on it do."""
+    function = getattr(kind.__torch_function__, "__func__", no_torch_function)
+    own = function not in (no_torch_function, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
+    return kind not in _TRACING and (
+        own or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
+def overload_of(op: torch.library.CustomOpDef) -> Any:
+    """What `__torch_function__` is handed for it."""
+    return op._opoverload
+
+
+def op_name(function: Any) -> str:
+    """ "namespace.name" for an op of the dispatcher, and otherwise nothing."""
+    if isinstance(function, torch.library.CustomOpDef):
+        function = overload_of(function)
+    return ".".join(str(function).split(".")[:2]) if isinstance(function, _OPS) else ""
+
+
+def is_functional(op: Any) -> bool:
+    """Whether an aten op neither writes to a tensor nor gives a view of one."""
+    return not op._schema.is_mutable and not op.is_view
+
+
+def to_copy() -> Any:
+    return torch.ops.aten._to_copy.default

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch._higher_order_ops
 import torch.utils.checkpoint
 from torch import Tensor
 
@@ -29,4 +30,8 @@ BUILTIN_SDPA = torch._C._nn.scaled_dot_product_attention
 
 # The functions of torch.nn.attention.flex_attention that walk a BlockMask's lists under vmap.
 FLEX_LIST_FUNCTIONS = "_transpose_ordered", "_ordered_to_dense"
-FLEX_FIRST_CHECK = "_validate_sdpa_input"  # the first function that flex_attention calls
+
+
+def flex_attention_op() -> Any:
+    """The higher-order op in which `flex_attention` ends, eager or compiled."""
+    return torch._higher_order_ops.flex_attention

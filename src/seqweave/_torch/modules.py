@@ -8,7 +8,6 @@ import torch
 import torch.utils.checkpoint
 
 MODULE_CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
-MODULE_PARAMETERS = "_parameters"  # the dict of a module's own
 # The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
 WRAPPED_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 FSDP_PART_FLAGS = "_is_flat_param", "_fsdp_flattened"  # on a parameter that holds one rank's part
@@ -16,6 +15,27 @@ FSDP_PART_FLAGS = "_is_flat_param", "_fsdp_flattened"  # on a parameter that hol
 
 def child(module: Any, name: str) -> Any:
     return module._modules.get(name)
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: Any) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: Any) -> dict[str, Any]:
+    return module._modules
+
+
+def unsaved_buffers(module: Any) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def with_parameters(module: Any, parameters: dict[str, Any]) -> Any:
+    """A context in which the module has these in place of its own."""
+    return torch.nn.utils.stateless._reparametrize_module(module, parameters)
 
 
 def module_hooks(module: Any) -> tuple[Any, Any, Any, Any]:

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from seqweave import scope
+from seqweave import hooks, scope
 from seqweave.backends.registry import check_name
 from seqweave.integrations.diffusers import cp_plans, pipelines
-from seqweave.models import hooks
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.scope import Scope
 

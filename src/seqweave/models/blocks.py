@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seqweave.sharded.tensor import whole_shape
+from seqweave.sharded.lazy import Lazy
 
 _ATTENTION = re.compile("attention|attn|sdpa", re.IGNORECASE)
 
@@ -56,16 +56,13 @@ def widths(block: nn.Module) -> tuple[int, ...]:
 
 
 def hidden_states(arguments: Iterable[Any], widths: tuple[int, ...]) -> list[Tensor]:
-    """With dispatch off: the first argument with tokens' features, and any longer of its kind."""
+    """The first argument with tokens' features, and any longer of its kind."""
     found = []
     for each in arguments:
-        is_float = (
-            isinstance(each, Tensor)
-            and not hasattr(each, "_resolves_first")
-            and each.is_floating_point()
-        )
+        is_tensor = isinstance(each, Tensor) and not isinstance(each, Lazy)
+        is_float = is_tensor and each.dtype.is_floating_point
         if is_float and each.dim() >= 2 and (not widths or each.size(-1) in widths):
-            found.append((each, whole_shape(each)))
+            found.append((each, each.shape))
     if len(found) < 2:
         return [found[0][0]] if found else []
     first, shape = [*[each for each in found if len(each[1]) >= 3], *found][0]

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqweave import _torch
+from seqweave import _torch, hooks
 from seqweave.context import ContextParallel
-from seqweave.models import costs, enable, generators, hooks
+from seqweave.models import costs, enable, generators
 from seqweave.nested import find, replace
-from seqweave.sharded.tensor import whole
+from seqweave.sharded.redistribute import full_tensors
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
                 route.gathers = gathers
                 undo.callback(setattr, route, "gathers", None)
             got = _measure(model, cp, args, kwargs)
-        # Second, since enabling is what tells a host's cache from an output.
+        # Second, since enabling is what tells a library's cache from an output.
         expected = _measure(single, cp, args, kwargs)
     return _report(cp, model, got, expected, gathers)
 
@@ -116,7 +116,7 @@ def _measure(model: nn.Module, cp: ContextParallel, args: Any, kwargs: Any) -> _
         gradients = [
             torch.zeros_like(each) if each.grad is None else each.grad for each in parameters
         ]
-    outputs = whole([each.detach() for each in _tensors(output)])
+    outputs = full_tensors([each.detach() for each in _tensors(output)])
     if not outputs:
         raise ValueError(f"{type(model).__name__} gave no tensor to compare")
     return _Measured(outputs, [] if loss is None else gradients, cost)
@@ -164,10 +164,9 @@ def _report(
     expected: _Measured,
     gathers: list[tuple[str, str]],
 ) -> ModelReport:
-    averaged = [cp._all_gather(each).mean(0) for each in got.gradients]
     own = [
         _largest_error(got.outputs, expected.outputs),
-        _largest_error(averaged, expected.gradients),
+        _largest_error(got.gradients, expected.gradients),
         got.cost.flops / expected.cost.flops if expected.cost.flops else math.nan,
         got.cost.memory / max(expected.cost.memory, 1),
     ]

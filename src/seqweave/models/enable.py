@@ -10,18 +10,17 @@ from typing import Any
 
 from torch import nn
 
+from seqweave import hooks, patches
 from seqweave.config import ContextParallelConfig
 from seqweave.context import ContextParallel
-from seqweave.integrations import trainers, transformers
+from seqweave.integrations import kernels, trainers, transformers  # noqa: F401  (kernels fills the table)
 from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
-from seqweave.models import hooks
 from seqweave.models.manual import plans
 from seqweave.models.manual.forward_pass import check_layout
 from seqweave.models.manual.wiring import Wiring
 from seqweave.models.route import ShardedRoute
-from seqweave.sharded import functions, fused
-from seqweave.sharded.rules import indexers
+from seqweave.sharded import graph_pass, interception, library_functions
 
 _UNDO = "_seqweave_parallelism"
 
@@ -48,7 +47,7 @@ def enable_parallelism(
     """Make each rank compute its share of a model's tokens.
 
     All ranks then call the model with the same whole inputs, and get the one-device result.
-    Gradients, averaged over the ranks as DDP and FSDP do, are one device's.
+    After `backward()` every rank has one device's gradients, with or without DDP or FSDP.
 
     Args:
         target: A module, a diffusers pipeline, a `Trainer` or an `Accelerator`.
@@ -134,15 +133,16 @@ def route_of(model: nn.Module) -> ShardedRoute | None:
 
 def _install(route: ShardedRoute, undo: contextlib.ExitStack) -> None:
     model = route.model
+    undo.callback(route.lease.release)
     adapter = next((each for each in _ADAPTERS if each.accepts(model)), None)
     if adapter is None:
         route.shard_at_blocks(model, undo)
     else:
         adapter.install(model, route, undo)
     if route.cp.size > 1:
-        functions.intercept(model)
-        fused.watch_modules(model, undo)
-        indexers.install(model, undo)
+        patches.once(interception.patch_torch)
+        graph_pass.admit_markers()
+        library_functions.intercept(model)
     return route.wrap(model, "forward", undo)
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from seqweave import _torch, scope
-from seqweave.models import hooks
+from seqweave import _torch, hooks, scope
 from seqweave.models.manual import interception
 from seqweave.scope import Scope
 

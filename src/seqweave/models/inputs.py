@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
+from seqweave.sharded.tensor import Wrapper
 
 
 def check_same_inputs(
@@ -107,7 +108,7 @@ def _as_tensor(number: float) -> Tensor:
 
 def _is_shard(value: Any) -> bool:
     """Another parallel model's output, or a stand-in for a tensor, which holds no whole data."""
-    return hasattr(value, "sharding") or hasattr(value, "_resolves_first")
+    return isinstance(value, Wrapper)
 
 
 def leaves(value: Any, fields: bool = False) -> list[Any]:

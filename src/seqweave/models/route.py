@@ -15,17 +15,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqweave import _torch, scope
+from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
-from seqweave.models import generators, hooks, inputs, weights
+from seqweave.models import generators, inputs, weights
 from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.steps import Step
 from seqweave.nested import replace
-from seqweave.sharded import guards
-from seqweave.sharded.sharding import Owners, Sharding
-from seqweave.sharded.tensor import Sharded, as_shards, gather, mark, take, whole_shape
+from seqweave.sharded import call, entrances, graph_pass
+from seqweave.sharded.averaging import by_running_ddp
+from seqweave.sharded.sharding import Ranks
+from seqweave.sharded.tensor import Sharded
 
 _LARGE_OUTPUT = 2**30  # bytes
 
@@ -40,11 +41,11 @@ class ShardedRoute:
     ) -> None:
         self.model, self.cp = model, cp
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
-        self.running: nn.Module | None = None  # the outermost way in
+        self.running: nn.Module | None = None  # the outermost entry point
         self.found_tokens = True  # ever, since a step cache may skip all the blocks of a call
         self.gathers: list[tuple[str, str]] | None = None  # (layer, operation), for `check_model`
-        self.longest = 0
-        self.verdicts: dict[Any, list[int] | None] = {}
+        self.ranks_name = graph_pass.name_for_markers(Ranks.of(cp))
+        self.lease = patches.Lease()
         self._blocks: set[nn.Module] = set()
         self._warned: set[object] = set()
 
@@ -56,21 +57,14 @@ class ShardedRoute:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def sharding(self, layout: Layout | int, dim: int) -> Sharding:
-        """Of tokens along `dim`, which is not negative. A length is split evenly."""
-        return Sharding(self, dim, Owners(self.cp, (layout,)))
-
-    def shard(self, whole: Tensor, dim: int, layout: Layout | None = None) -> Tensor:
-        """A copy of this rank's tokens, which behaves as `whole`."""
-        if isinstance(whole, Sharded) or self.cp.size == 1:
-            return whole
-        if layout is not None and layout.length != whole.size(dim):
-            raise ValueError(f"{layout} does not fit {whole.size(dim)} tokens")
-        sharding = self.sharding(whole.size(dim) if layout is None else layout, dim % whole.dim())
-        shard = take(whole, sharding).clone()
-        if not is_dynamo_compiling():
-            self.longest, shard = max(self.longest, sharding.length), guards.versioned(shard)
-        return mark(shard, sharding)
+    def shard(
+        self, tensor: Tensor, dim: int, layout: Layout | None = None, rebalance: bool = False
+    ) -> Tensor:
+        """It stands for `tensor`. One that is sharded stays so, unless `rebalance` evens it out."""
+        if self.cp.size == 1:
+            return tensor
+        tokens = entrances.encoded(tensor.size(dim) if layout is None else layout)
+        return entrances.enter(tensor, self.ranks_name, tokens, dim % tensor.ndim, rebalance)
 
     def shard_at_blocks(
         self,
@@ -107,13 +101,13 @@ class ShardedRoute:
             BlockFrame(path, self, block, shards, layout).attach(block, undo)
 
     def wrap(self, module: nn.Module, name: str, undo: ExitStack) -> None:
-        """Make a method a way into the model. Only the outermost checks inputs and gathers."""
+        """Make a method an entry point of the model. Only the outermost checks inputs and gathers."""
         if self.cp.size == 1:
             return
         names = inputs.positional_names(module, name)
-        hooks.override(module, name, _way_in, self, names, undo=undo)
+        hooks.override(module, name, _entry_point, self, names, undo=undo)
         if name == "forward":  # also around its hooks, which may fail, or take our forward away
-            hooks.override(module, _torch.modules.MODULE_CALL, _way_in, self, names, undo=undo)
+            hooks.override(module, _torch.modules.MODULE_CALL, _entry_point, self, names, undo=undo)
 
     @_torch.compiler.never_compiled
     def begin(self, names: tuple[str, ...], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -135,43 +129,42 @@ class ShardedRoute:
     def end(self, output: Any) -> Any:
         if not self.found_tokens:
             raise _no_place(self.model, "no block was called with a float [..., tokens, features]")
-        if not is_dynamo_compiling() and guards.watched.copies:
-            with as_shards():
-                guards.carry_writes()
-            guards.watched.copies.clear()
-        if self.sharded_outputs:
+        if self.sharded_outputs and is_dynamo_compiling():
             return output
-        return replace(output, Sharded, self._gather_output, objects=True)
+        return replace(output, Tensor, self._finish_output, objects=True)
 
-    def _gather_output(self, tensor: Sharded) -> Tensor:
-        if not is_dynamo_compiling():
-            with as_shards():
-                size = whole_shape(tensor).numel() * tensor.element_size()
-            if size > _LARGE_OUTPUT:
-                self._warn_once(
-                    "large output",
-                    f"seqweave gathers an output of {size / 2**30:.1f} GiB on every rank; pass "
-                    "sharded_outputs=True to enable_parallelism, and each keeps only its share",
-                )
-        return gather(tensor)
+    def _finish_output(self, tensor: Tensor) -> Tensor:
+        gathers = not is_dynamo_compiling() and type(tensor) is Sharded and not self.sharded_outputs
+        if gathers and tensor.nbytes > _LARGE_OUTPUT:
+            self._warn_once(
+                "large output",
+                f"seqweave gathers an output of {tensor.nbytes / 2**30:.1f} GiB on every rank; pass "
+                "sharded_outputs=True to enable_parallelism, and each keeps only its share",
+            )
+        return entrances.leave(tensor, self.ranks_name, self.sharded_outputs)
 
-    def report_gather(self, operation: str) -> None:
-        """Outside the blocks a gather is expected. Inside, warn once for each kind of module."""
-        if is_dynamo_compiling():
-            _warn_when_traced(operation, scope.state.scope.layer)
-            return
+    def report_gather(self, gathering: call.Gathering) -> None:
+        """Warn once for each kind of module. Outside the blocks, only opaque code is unexpected."""
         callers = hooks.running_modules()
-        key = operation, type(callers[0]) if callers else None
-        warns = key not in self._warned and not self._blocks.isdisjoint(callers)
-        if not warns and self.gathers is None:
+        key = gathering, type(callers[0]) if callers else None
+        unexpected = gathering.declaration or not self._blocks.isdisjoint(callers)
+        if self.gathers is None and (key in self._warned or not unexpected):
             return
         paths = {each: path for path, each in reversed(hooks.modules_of(self.model).items())}
         module = next((each for each in callers if each in paths), self.model)
         layer = f"{paths[module]} ({type(module).__name__})".lstrip()
         if self.gathers is not None:
-            self.gathers.append((layer, operation))
-        elif warns:
-            self._warn_once(key, _gather_warning(operation, layer))
+            self.gathers.append((layer, gathering.operation))
+        else:
+            self._warn_once(key, gathering.warning(layer, type(module).__name__))
+
+    @_torch.compiler.never_compiled
+    def new_call(self) -> call.Call:
+        if is_dynamo_compiling():
+            return call.Call(self.report_gather, is_parallel=True)
+        if _torch.autograd.functorch_transforms_active():
+            raise ValueError("torch.func cannot transform a parallel model; use autograd.grad")
+        return call.Call(self.report_gather, by_running_ddp(self.cp), is_parallel=True)
 
     def _warn_once(self, key: object, message: str) -> None:
         if key not in self._warned:
@@ -180,7 +173,7 @@ class ShardedRoute:
 
 
 @partial(_torch.compiler.never_compiled, callees=False)
-def _way_in(
+def _entry_point(
     module: nn.Module,
     method: Callable[..., Any],
     route: ShardedRoute,
@@ -193,27 +186,17 @@ def _way_in(
         output = method(*args, **kwargs)
         return route.end(output) if route.running is module else output
     own_states: generators.OwnStates = []
+    outer, inner = call.current.cell.value, route.new_call()
     with Step(route.cp):
         try:
+            scope.assign(call.current.cell, "value", inner)
             scope.assign(route, "running", module)
             args, kwargs, own_states = route.begin(names, args, kwargs)
             return route.end(method(*args, **kwargs))
         finally:
             scope.assign(route, "running", None)
+            scope.assign(call.current.cell, "value", outer)
             generators.give_back(own_states)
-
-
-def _gather_warning(operation: str, layer: str) -> str:
-    return (
-        f"seqweave gathers the whole sequence for {operation} in {layer}: "
-        "the result is right, but the ranks repeat that work"
-    )
-
-
-@_torch.compiler.assume_constant_result
-def _warn_when_traced(operation: str, layer: str) -> None:
-    if layer:
-        warnings.warn(_gather_warning(operation, f"compiled {layer}"), stacklevel=1)
 
 
 def _no_place(model: nn.Module, why: str) -> ValueError:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqweave import _torch, scope
+from seqweave import _torch, hooks, scope
 from seqweave.context import ContextParallel
 from seqweave.integrations import trainers
-from seqweave.models import hooks
 
 _open = scope.PerThread(())  # the contexts that have a step open
 

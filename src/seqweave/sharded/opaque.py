@@ -1,274 +1,132 @@
-"""Run code that seqweave cannot see into: on plain shards if it is token-wise, else gathered."""
+"""Code that seqweave cannot see into: on plain shards if it is declared token-wise, else gathered.
+
+It is an `autograd.Function`, a custom op, or an operation with a tensor subclass that has its own
+dispatch. A library's is declared by a rule for "package:name", and the user's by `token_wise`.
+"""
 
 from __future__ import annotations
 
 import functools
-import json
-import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+import sys
+import weakref
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqweave import _torch
-from seqweave.context import ContextParallel
-from seqweave.layouts.layout import Layout
-from seqweave.models import inputs
-from seqweave.nested import find, replace
-from seqweave.sharded import guards, probe
-from seqweave.sharded.rulebook import CUSTOM_OP, Function, rule
-from seqweave.sharded.rules.reductions import sum_over_ranks
-from seqweave.sharded.settings import Settings
-from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import (
-    Sharded,
-    align,
-    as_shards,
-    as_wholes,
-    gather_first,
-    mark,
-    plain,
-    whole_shape,
-)
+from seqweave import _torch, hooks
+from seqweave.nested import find
+from seqweave.sharded.call import DECLARE_MODULE
+from seqweave.sharded.dispatch import gather_first, try_rules, with_values
+from seqweave.sharded.own_tokens import on_own_tokens
+from seqweave.sharded.redistribute import name_of
+from seqweave.sharded.rulebook import OPAQUE, RULES, Function, decomposition
+from seqweave.sharded.tensor import Sharded, Wrapper
 
-_FEWEST = 4  # tokens on a rank that probes
+_Target = TypeVar("_Target")
 
-_Finding = tuple[list[int] | None, bool]  # a probe's result, and whether it holds for later calls
+_declared_functions: weakref.WeakSet[type] = weakref.WeakSet()
+_declared_ops: set[str] = set()
 
 
-def run_opaque(
-    function: Function,
-    args: Any,
-    kwargs: dict[str, Any],
-    key: Hashable,
-    owner: Any = None,
-    gathers: bool = True,
-) -> Any:
-    """`key` stands for the code, whose verdict is kept. None says that it is token-wise.
+def token_wise(target: _Target) -> _Target:
+    """Declare that code treats each token alone, so that it gets plain shards.
 
-    `owner` is its module or class. Without `gathers`, code that may mix tokens gets the sharded
-    tensors, and meets the rules.
+    Other tensor arguments that have a dimension of the sequence's length are cut to fit, unless
+    they are parameters. Each result must have the tokens' dimension too. On whole tensors the code
+    runs as before.
+
+    Args:
+        target: A module, a class of modules, an `autograd.Function` or a custom op, which is
+            declared in place, or a function.
+
+    Returns:
+        `target`, or for a function a wrapper to call in its place. So it works as a decorator.
+
+    Raises:
+        ValueError: `target` is none of these.
     """
-    if not any(isinstance(each, Sharded) for each in inputs.leaves((args, kwargs))):
-        return function(*args, **kwargs)
-    with as_shards():
-        call = _OpaqueCall(function, args, kwargs)
-        if key is None:
-            return call.on_shards(None)
-        if (found := call.verdict(key, owner)) is not None:
-            return call.on_shards(found)
-        if gathers:
-            return call.gathered(key)
-    return function(*args, **kwargs)
+    if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+        _declared_functions.add(target)
+    elif isinstance(target, type) and issubclass(target, nn.Module):
+        forward = target.forward
 
+        @functools.wraps(forward)
+        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return declared(module, functools.partial(forward, module), *args, **kwargs)
 
-class _OpaqueCall:
-    def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
-        self.function, self.arguments = function, (args, kwargs)
-        self.tensors: list[Tensor] = find(self.arguments, Tensor)
-        self.lead = next(each for each in self.tensors if isinstance(each, Sharded))
-        self.sharding: Sharding = self.lead.sharding
-        self.dims = [self._token_dim(each) for each in self.tensors]
+        target.forward = method  # type: ignore[method-assign]
+    elif isinstance(target, nn.Module):
+        hooks.override(target, "forward", declared, undo=ExitStack())
+    elif name := _torch.dispatch.op_name(target):
+        _declared_ops.add(name)
+    elif callable(target) and not isinstance(target, type):
 
-    def _token_dim(self, tensor: Tensor) -> int | None:
-        """A whole tensor's is found by its size. At a tie, the lead's dimension wins."""
-        length, own = self.sharding.length, self.sharding.dim
-        if isinstance(tensor, Sharded):
-            return tensor.sharding.dim if tensor.sharding.length == length else None
-        dims = [dim for dim, size in enumerate(tensor.shape) if size == length]
-        if not dims or isinstance(tensor, nn.Parameter) or self._may_be_features(tensor):
-            return None
-        return own if own in dims else dims[0]
-
-    def _may_be_features(self, tensor: Tensor) -> bool:
-        """A weight whose width happens to be the length, and which does not span the batch."""
-        shape, own = whole_shape(self.lead), self.sharding.dim
-        wide = any(size == shape[own] for dim, size in enumerate(shape) if dim != own)
-        return wide and tensor.is_floating_point() and tensor.dim() < len(shape)
-
-    def _shards(self) -> list[Tensor]:
-        shards = []
-        for each, dim in zip(self.tensors, self.dims, strict=True):
-            part = align(each, None if dim is None else self.sharding.at(dim), self.function)
-            if isinstance(part, Sharded):
-                shards.append(plain(part))
-            else:  # a kernel that was handed a contiguous tensor may count on that
-                shards.append(
-                    part.contiguous() if dim is not None and each.is_contiguous() else part
-                )
-        return shards
-
-    def _call(self, tensors: Sequence[Tensor]) -> Any:
-        given = iter(tensors)
-        args, kwargs = replace(self.arguments, Tensor, lambda _: next(given))
-        with as_wholes():
-            return self.function(*args, **kwargs)
-
-    def _results(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        output = self._call(tensors)
-        results = find(output, Tensor, objects=True)
-        numbers = any(isinstance(each, (int, float)) for each in inputs.leaves(output))
-        if numbers or any(type(each) is not Tensor for each in results):
-            raise ValueError("a result can be neither sharded nor combined")
-        return results
-
-    def verdict(self, key: Hashable, owner: Any) -> list[int] | None:
-        """The same on all ranks. A longer sequence is probed anew, as code may reach further."""
-        if is_dynamo_compiling():
-            return _traced_verdict(self._signature(key))
-        sizes = self.sharding.layout.sizes
-        scalars = [each for each in inputs.leaves(self.arguments) if type(each) is int]
-        if min(sizes) == 0 or max(sizes) < _FEWEST or not self._fits_a_shard(scalars):
-            return None
-        args, kwargs = self.arguments
-        settings, signature = Settings(owner, (*args, *kwargs.values())), self._signature(key)
-        tensors = map(_without_tokens, self.tensors, self.dims)
-        full = (
-            signature,
-            self.sharding.length.bit_length(),
-            settings.key,
-            *kwargs,
-            *scalars,
-            *tensors,
-        )
-        verdicts = self.sharding.route.verdicts
-        if full in verdicts:
-            return verdicts[full]
-        own = self._probe(settings) if self.sharding.owned >= _FEWEST else (None, False)
-        found, final = self._agreed(own, sizes)
-        if final:
-            verdicts[full] = found
-        if found is None or _for_graphs.get(signature, ()) is not None:
-            _for_graphs[signature] = found
-        return found
-
-    def _probe(self, settings: Settings) -> _Finding:
-        with torch.no_grad(), _torch.dispatch.without_dispatch_modes():
-            shards = self._shards()
-        operands = [
-            probe.Operand(each, dim, own.requires_grad, isinstance(own, Sharded))
-            for each, dim, own in zip(shards, self.dims, self.tensors, strict=True)
-        ]
-        found = probe.result_dims(self._results, operands, settings)
-        return found, probe.AVERAGED not in (found or ()) or probe.shows_what_counts(operands)
-
-    def _signature(self, key: Hashable) -> Hashable:
-        return key, tuple(
-            [(each.dim(), dim) for each, dim in zip(self.tensors, self.dims, strict=True)]
-        )
-
-    def _fits_a_shard(self, scalars: Sequence[int]) -> bool:
-        """False if a number or an index may describe the whole, and lead a kernel astray."""
-        shape, own = whole_shape(self.lead), self.sharding.dim
-        spans = {
-            math.prod(shape[a:b]) for a in range(own + 1) for b in range(own + 1, len(shape) + 1)
-        }
-        if not spans.isdisjoint(scalars):
-            return False
-        for each, dim in zip(self.tensors, self.dims, strict=True):
-            if isinstance(each, Sharded):
-                if dim is None or each.sharding.at(own) != self.sharding:
-                    return False
-            elif dim is None and not isinstance(each, nn.Parameter):
-                indices = each.dtype in (torch.int32, torch.int64) and each.dim() == 1
-                if indices or any(size in spans for size in each.shape):
-                    return False
-        return True
-
-    def _agreed(self, own: _Finding, sizes: Sequence[int]) -> _Finding:
-        """A rank with too few tokens to probe follows the others."""
-        channel, text = self.sharding.cp._cp_group.transport.channel, json.dumps(own)
-        self.sharding.cp._cp_group.agree({"operation": "a probe of opaque code"}, None)
-        texts = channel.all_gather_text("a probe", text) if channel else [text]
-        heard = [json.loads(text) for text, n in zip(texts, sizes, strict=True) if n >= _FEWEST]
-        if any(found != heard[0][0] for found, _ in heard):
-            return None, True
-        return heard[0][0], any(final for _, final in heard)
-
-    def on_shards(self, found: list[int] | None) -> Any:
-        if not is_dynamo_compiling():
-            guards.carry_writes()
-        shards, dims = self._shards(), iter(found or ())
-        weight = probe.counted(shards, self.dims) if probe.AVERAGED in (found or ()) else None
-
-        def finished(result: Tensor) -> Any:
-            dim = self._declared_dim(result) if found is None else next(dims)
-            if dim >= 0:
-                return mark(result if is_dynamo_compiling() else result[...], self.sharding.at(dim))
-            if dim == probe.SUMMED:
-                return sum_over_ranks(result, self.sharding)
-            if dim == probe.AVERAGED and weight is not None:
-                own = torch.where(weight > 0, result, 0).float() * weight
-                total = sum_over_ranks(own, self.sharding) / sum_over_ranks(weight, self.sharding)
-                return total.to(result.dtype)
-            return result
-
-        return replace(self._call(shards), Tensor, finished, objects=True)
-
-    def _declared_dim(self, result: Tensor) -> int:
-        """Where the lead has its tokens, counted from the front or from the back."""
-        own, owned = self.sharding.dim, self.sharding.owned
-        same_front = result.dim() > own and result.shape[: own + 1] == self.lead.shape[: own + 1]
-        dims = [dim for dim, size in enumerate(result.shape) if size == owned]
-        if not dims:
-            raise ValueError(
-                f"{_name(self.function)} is declared token_wise, but gave a result of shape "
-                f"{list(result.shape)} for {owned} tokens; each needs a row for each token"
-            )
-        back = own - self.lead.dim() + result.dim()
-        return own if same_front else back if back in dims else dims[0]
-
-    def gathered(self, key: Hashable) -> Any:
+        @functools.wraps(target)
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = self.function(*args, **kwargs)
-            return result if is_dynamo_compiling() else replace(result, Tensor, self._averaging)
+            return declared(None, target, *args, **kwargs)
 
-        name = _name(key[0] if isinstance(key, tuple) else key)
-        return gather_first(call, *self.arguments, name=name)
+        return call  # type: ignore[return-value]
+    else:
+        raise ValueError(f"token_wise takes a module, its class, or a function, got {target!r}")
+    return target
 
-    def _averaging(self, result: Tensor) -> Tensor:
-        """A rank gets only a part of a whole gradient, but this backward may not be linear."""
-        if type(result) is Tensor and result.grad_fn is not None:
-            result.register_hook(functools.partial(_mean_over_ranks, self.sharding.cp))
+
+@functools.partial(_torch.compiler.never_compiled, callees=False)
+def declared(module: nn.Module | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The tracer reads the code on whole shapes, and the rules then meet each of its operations."""
+    if is_dynamo_compiling() or not find((args, kwargs), Wrapper):
+        return function(*args, **kwargs)
+    return run_declared(module, function, args, kwargs)
+
+
+@_torch.compiler.never_compiled
+def run_declared(
+    module: nn.Module | None, function: Function, args: Any, kwargs: dict[str, Any], **options: Any
+) -> Any:
+    run = functools.partial(on_own_tokens, function, module=module, **options)
+    return with_values(run, args, kwargs, function)
+
+
+def apply_function(cls: type, apply: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Of an `autograd.Function`, where each wrapper among the arguments is sharded."""
+    if cls in _declared_functions:
+        return on_own_tokens(apply, args, kwargs)
+    name = cls.__name__
+    return _by_table(table_key(cls), apply, args, kwargs, name, f"seqweave.token_wise({name})")
+
+
+@decomposition(OPAQUE)
+def operation(function: Function, *args: Any, **kwargs: Any) -> Any:
+    if (op := _torch.dispatch.op_name(function)) in _declared_ops:
+        return on_own_tokens(function, args, kwargs)
+    if op and not op.startswith("aten."):
+        line = f"seqweave.token_wise(torch.ops.{op})"
+        return _by_table(op.replace(".", ":"), function, args, kwargs, op, line)
+    kinds = {type(each) for each in find((args, kwargs), Tensor)} - {Sharded}
+    kind, *others = filter(_torch.dispatch.has_own_dispatch, kinds)
+    name = f"{name_of(function)} with a {kind.__name__}"
+    return _by_table(
+        "" if others else table_key(kind), function, args, kwargs, name, DECLARE_MODULE
+    )
+
+
+def table_key(cls: type) -> str:
+    """ "package:name", if it is the very class that the package has under that name."""
+    is_real = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    return f"{cls.__module__.partition('.')[0]}:{cls.__name__}" if is_real else ""
+
+
+def _by_table(
+    key: str, function: Function, args: Any, kwargs: dict[str, Any], name: str, declaration: str
+) -> Any:
+    if Sharded not in map(type, find((args, kwargs), Wrapper)):
+        return function(*args, **kwargs)
+    result = try_rules(RULES.get(key, ()), function, args, kwargs)
+    if result is not NotImplemented:
         return result
-
-
-def _mean_over_ranks(cp: ContextParallel, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
-    layout = Layout.contiguous(gradient.numel(), cp.size)
-    own = gradient.new_zeros(layout.sizes[cp.rank], requires_grad=True)
-    with torch.enable_grad():  # the backward of `unshard` is a reduce-scatter
-        (summed,) = torch.autograd.grad(cp.unshard(own, layout, dim=0), own, gradient.flatten())
-    return cp.unshard(summed / cp.size, layout, dim=0).view(gradient.shape)
-
-
-# What eager calls have found. A graph cannot probe, so code that has not run eagerly is gathered.
-_for_graphs: dict[Hashable, list[int] | None] = {}
-
-
-@_torch.compiler.assume_constant_result
-def _traced_verdict(signature: Hashable) -> Any:
-    found = _for_graphs.get(signature)
-    return None if found is None else tuple(found)
-
-
-def _without_tokens(tensor: Tensor, dim: int | None) -> Hashable:
-    """A weight's shape matters, as when it has one tap or several."""
-    sizes = [size for at, size in enumerate(tensor.shape) if at != dim]
-    return *sizes, tensor.dtype, tensor.requires_grad and torch.is_grad_enabled()
-
-
-@_torch.compiler.assume_constant_result
-def _name(code: Any) -> str:
-    if isinstance(code, str):
-        return code.partition("#")[0]
-    return getattr(code, "__name__", type(code).__name__)
-
-
-@rule(CUSTOM_OP)
-def _custom_op(function: Function, *args: Any, **kwargs: Any) -> Any:
-    op = function.args[0] if isinstance(function, functools.partial) else function
-    return run_opaque(function, args, kwargs, op)
+    # A graph's custom ops say what they change. And if a rule has declined, no declaration helps.
+    unseen, declaration = not torch.compiler.is_compiling(), "" if key in RULES else declaration
+    return gather_first(function, args, kwargs, name, declaration, unseen)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_compiling
 
-from seqweave._torch.compiler import is_traced
 from seqweave.layouts.layout import Layout
 from seqweave.layouts.placements import Placement
 
@@ -21,20 +21,21 @@ MOST = 2**14  # beyond so many runs, a reshape has scattered the tokens too fine
 
 def known(condition: bool) -> bool:
     """Whether it holds for every length that a graph may see. Asking so causes no recompile."""
-    if is_traced():
+    if isinstance(condition, torch.SymBool):
         return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
     return condition
 
 
 def is_static(size: int) -> bool:
-    return not is_traced() or torch.fx.experimental.symbolic_shapes.has_static_value(size)
+    return isinstance(size, int) or torch.fx.experimental.symbolic_shapes.has_static_value(size)
 
 
 def cached_when_eager(function: _Pure) -> _Pure:
+    """A graph's symbolic sizes have no hash, and its layouts hold tensors of that graph."""
     cached = functools.lru_cache(maxsize=256)(function)
 
     def call(*arguments: Any) -> Any:
-        return function(*arguments) if is_traced() else cached(*arguments)
+        return function(*arguments) if is_compiling() else cached(*arguments)
 
     return cast(_Pure, call)
 

@@ -5,68 +5,117 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqweave._torch.compiler import is_traced
+from seqweave import _torch
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.sharded import runs
 from seqweave.sharded.runs import Runs
 
-# A stretch of tokens: a length that is split evenly, explicit runs, or a layout. The compiler
-# follows a length symbolically, and carries a layout without reading it.
+# A stretch of tokens: a length that is split evenly, explicit runs, or a layout. A graph follows a
+# length symbolically, and carries a layout without reading it.
 Part = int | Runs | Layout
 
+_MOST_OWNERS = 512  # that are kept for one context
 
-class GatherListener(Protocol):
-    cp: ContextParallel
-    longest: int  # of the sequences that it has sharded in eager mode
-    verdicts: dict[Any, list[int] | None]  # of probes
 
-    def report_gather(self, operation: str) -> None: ...
+class Ranks:
+    """A context's ranks, with what has been decided for the tensors that are sharded over them.
+
+    In a graph nothing is kept, since its sizes are symbols and its tensors its own.
+    """
+
+    def __init__(self, cp: ContextParallel, in_graph: bool = False) -> None:
+        self.cp, self.in_graph = cp, in_graph
+        self.longest = 0  # of the sequences that a model has sharded
+        self.has_parameter_hooks = False  # on any rank, so that DDP's average would come too late
+        self.recipes: dict[Any, Any] = {}  # by an operation's signature
+        self._owners: dict[tuple[Part, ...], Owners] = {}
+
+    def __deepcopy__(self, memo: object) -> Ranks:
+        return self
+
+    @classmethod
+    def of(cls, cp: ContextParallel) -> Ranks:
+        if "ranks" not in vars(cp):
+            vars(cp)["ranks"] = cls(cp)
+        return vars(cp)["ranks"]
+
+    def owners(self, *parts: Part) -> Owners:
+        if self.in_graph:
+            return Owners(self, parts)
+        if (found := self._owners.get(parts)) is None:
+            if len(self._owners) == _MOST_OWNERS:
+                self._owners.clear()
+                self.recipes.clear()
+            found = self._owners[parts] = Owners(self, parts)
+        return found
 
 
 class Owners:
-    """The owners of a sequence's tokens. All tensors with those tokens share one."""
+    """The owners of a sequence's tokens: `length` in all, of which this rank holds `owned`."""
 
-    def __init__(self, cp: ContextParallel, parts: tuple[Part, ...]) -> None:
-        self.cp, self.parts = cp, parts
-        self.length = self.owned = 0
-        for part in parts:
-            self.length, self.owned = self.length + _length(part), self.owned + _owned(part, cp)
-        self.cut_from: Any = None  # a weak reference to the storage that these are a slice of
-        # Filled at first use in eager mode. A graph that read them would specialise on them.
-        self._runs: Runs | None = None
-        self._layout: Layout | None = None
+    def __init__(self, ranks: Ranks, parts: tuple[Part, ...]) -> None:
+        self.ranks, self.cp, self.parts = ranks, ranks.cp, parts
+        self.length = sum([_length(part) for part in parts])
+        self.owned = sum([_owned(part, self.cp.rank, self.cp.size) for part in parts])
+        self._shardings: dict[int, Sharding] = {}
         self._positions: dict[torch.device, Tensor] = {}
 
-    def runs(self) -> Runs | None:
-        if is_traced():
-            return _joined_runs(self.parts, self.cp.size)
-        if self._runs is None:
-            self._runs = _joined_runs(self.parts, self.cp.size)
-        return self._runs
+    def at(self, dim: int) -> Sharding:
+        if dim not in self._shardings:
+            self._shardings[dim] = Sharding(self, dim)
+        return self._shardings[dim]
 
+    @cached_property
+    def runs(self) -> Runs | None:
+        each = [self.runs_of(part) for part in self.parts]
+        return None if None in each else runs.join(chain(*each))  # type: ignore[arg-type]
+
+    @cached_property
     def layout(self) -> Layout:
-        if is_traced():
-            return _joined_layout(self.parts, self.cp.size)
-        if self._layout is None:
-            self._layout = _joined_layout(self.parts, self.cp.size)
-        return self._layout
+        size = self.cp.size
+        each = [p if isinstance(p, Layout) else runs.layout(p, size) for p in self.parts]
+        return each[0] if len(each) == 1 else Layout.concat(*each)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many tokens each rank holds."""
+        size = self.cp.size
+        return [sum([_owned(part, rank, size) for part in self.parts]) for rank in range(size)]
+
+    @cached_property
+    def is_thin(self) -> bool:
+        """Whether some rank has fewer than two tokens, so that its strides do not show theirs."""
+        return any(count < 2 for count in self.counts)
 
     def positions(self, device: torch.device) -> Tensor:
         """This rank's global positions: int64 `[owned]`."""
-        if is_traced():
-            return self.cp.positions(self.layout()).to(device, non_blocking=True)
+        if self.ranks.in_graph:
+            return self.cp.positions(self.layout).to(device, non_blocking=True)
         if device not in self._positions:
-            with torch.inference_mode(False):
-                positions = self.cp.positions(self.layout())
+            # A checkpoint's replay must not see fewer operations than its forward.
+            with torch.inference_mode(False), _torch.dispatch.without_dispatch_modes():
+                positions = self.cp.positions(self.layout)
                 self._positions[device] = positions.to(device, non_blocking=True)
         return self._positions[device]
+
+    def runs_of(self, part: Part) -> Runs | None:
+        if isinstance(part, tuple):
+            return part
+        if not isinstance(part, Layout):
+            return runs.even(part, self.cp.size)
+        if part.spec == "contiguous":
+            return runs.even(part.length, self.cp.size)
+        if part.spec == "sizes":
+            return runs.join(enumerate(part.sizes))
+        return None if self.ranks.in_graph else runs.of_placement(part.placement())
 
     def is_as_hinted(self) -> bool:
         """Whether each part is still an even split or a layout."""
@@ -75,44 +124,42 @@ class Owners:
     def same_as(self, other: Owners) -> bool:
         if self is other:
             return True
-        if self.cp is not other.cp or self.length != other.length:
+        if self.ranks is not other.ranks or self.length != other.length:
             return False
         if _same_parts(self.parts, other.parts):
             return True
-        mine = self.runs()
-        return mine is not None and mine == other.runs()
+        return self.runs is not None and self.runs == other.runs
 
 
 class Sharding:
-    """Dimension `dim` has `length` tokens in all, of which this rank holds `owned`."""
+    """The tokens lie along `dim`. `Owners.at` makes these."""
 
-    def __init__(self, route: GatherListener, dim: int, owners: Owners) -> None:
-        self.route, self.dim, self.owners = route, dim, owners
+    def __init__(self, owners: Owners, dim: int) -> None:
+        self.owners, self.dim = owners, dim
         self.cp, self.length, self.owned = owners.cp, owners.length, owners.owned
+        self.specs: dict[Any, Any] = {}  # of the tensors that are sharded so
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Sharding):
-            return False
-        return self.dim == other.dim and self.owners.same_as(other.owners)
+    def same_as(self, other: Sharding) -> bool:
+        return self is other or (self.dim == other.dim and self.owners.same_as(other.owners))
 
     def __deepcopy__(self, memo: object) -> Sharding:
         return self
 
     @property
     def runs(self) -> Runs | None:
-        """`(rank, count)` in order of position. None if the compiler cannot read the layout."""
-        return self.owners.runs()
+        """`(rank, count)` in order of position. None for a layout that a graph cannot read."""
+        return self.owners.runs
 
     @property
     def layout(self) -> Layout:
-        return self.owners.layout()
+        return self.owners.layout
 
     def at(self, dim: int) -> Sharding:
-        return self if dim == self.dim else Sharding(self.route, dim, self.owners)
+        return self.owners.at(dim)
 
     def over(self, *parts: Part) -> Sharding:
         """The same dimension with other tokens."""
-        return Sharding(self.route, self.dim, Owners(self.cp, parts))
+        return self.owners.ranks.owners(*parts).at(self.dim)
 
     def cut(self, start: int, stop: int) -> tuple[Sharding, int] | None:
         """Of tokens `start` to `stop`, with the row of the shard at which they begin."""
@@ -121,11 +168,11 @@ class Sharding:
         for part in self.owners.parts:
             end = at + _length(part)
             if end <= start:
-                row += _owned(part, self.cp)
+                row += _owned(part, self.cp.rank, self.cp.size)
             elif start <= at and end <= stop:
                 kept.append(part)
             elif at < stop:
-                if (own := _runs_of(part, self.cp.size)) is None:
+                if (own := self.owners.runs_of(part)) is None:
                     return None
                 row += runs.owned(runs.cut(own, 0, start - at), self.cp.rank)
                 kept.append(runs.cut(own, start - at, stop - at))
@@ -133,9 +180,9 @@ class Sharding:
         return self.over(*kept), row
 
     def reshaped(self, before: Sequence[int], after: Sequence[int]) -> Sharding | None:
-        """Gives each element the same owner in whole shape `after`. `before` may be the shard's."""
+        """Gives each element the same owner in whole shape `after`."""
         inner, parts = math.prod(before[self.dim + 1 :]), self.owners.parts
-        dim, size, known = len(after), 1, runs.known if is_traced() else bool
+        dim, size, known = len(after), 1, runs.known
         while dim and not known(size == inner):
             dim -= 1
             size *= after[dim]
@@ -145,17 +192,17 @@ class Sharding:
             dim, length = dim - 1, after[dim - 1]
             if length == self.length:
                 return self.at(dim)
-            if runs.known(length % self.length == 0):
-                times = operator.index(length // self.length)  # a constant, even while tracing
+            if known(length % self.length == 0):
+                times = operator.index(length // self.length)  # a constant, even in a graph
                 if times * len(parts) <= runs.MOST:
                     return self.at(dim).over(*parts * times)
             for count in range(1, len(parts) // 2 + 1):
                 times = len(parts) // count
-                folded = len(parts) % count == 0 and runs.known(length * times == self.length)
+                folded = len(parts) % count == 0 and known(length * times == self.length)
                 if folded and _same_parts(parts[:count] * times, parts):
                     return self.at(dim).over(*parts[:count])
-        own, before = self.runs, (*before[: self.dim], self.length, *before[self.dim + 1 :])
-        found = None if own is None else runs.reshape(own, self.dim, before, tuple(after))
+        own = self.runs
+        found = None if own is None else runs.reshape(own, self.dim, tuple(before), tuple(after))
         return None if found is None else self.at(found[0]).over(found[1])
 
 
@@ -165,46 +212,20 @@ def _length(part: Part) -> int:
     return part.length if isinstance(part, Layout) else part
 
 
-def _owned(part: Part, cp: ContextParallel) -> int:
+def _owned(part: Part, rank: int, ranks: int) -> int:
     if isinstance(part, tuple):
-        return runs.owned(part, cp.rank)
-    if isinstance(part, Layout):
-        return part.sizes[cp.rank]
-    return (part + cp.size - 1 - cp.rank) // cp.size
+        return runs.owned(part, rank)
+    return part.sizes[rank] if isinstance(part, Layout) else (part + ranks - 1 - rank) // ranks
 
 
 def _same_parts(some: tuple[Part, ...], others: tuple[Part, ...]) -> bool:
     """By form, which needs no runs."""
-    if len(some) != len(others):
+    return len(some) == len(others) and all(map(_same_part, some, others))
+
+
+def _same_part(one: Part, other: Part) -> bool:
+    if isinstance(one, Layout) and isinstance(other, Layout):
+        return one.spec == other.spec and all(map(operator.is_, one.data, other.data))
+    if isinstance(one, Layout) or isinstance(other, Layout):
         return False
-    for one, other in zip(some, others, strict=True):
-        if isinstance(one, Layout) or isinstance(other, Layout):
-            if not (isinstance(one, Layout) and isinstance(other, Layout) and one is other):
-                return False
-        elif isinstance(one, tuple) != isinstance(other, tuple) or one != other:
-            return False
-    return True
-
-
-def _runs_of(part: Part, ranks: int) -> Runs | None:
-    if isinstance(part, tuple):
-        return part
-    if not isinstance(part, Layout):
-        return runs.even(part, ranks)
-    if part.spec == "contiguous":
-        return runs.even(part.length, ranks)
-    if part.spec == "sizes":
-        return runs.join(enumerate(part.sizes))
-    return None if is_traced() else runs.of_placement(part.placement())
-
-
-def _joined_runs(parts: tuple[Part, ...], ranks: int) -> Runs | None:
-    if len(parts) == 1:
-        return _runs_of(parts[0], ranks)
-    each = [own for own in [_runs_of(part, ranks) for part in parts] if own is not None]
-    return runs.join(chain(*each)) if len(each) == len(parts) else None
-
-
-def _joined_layout(parts: tuple[Part, ...], ranks: int) -> Layout:
-    each = [part if isinstance(part, Layout) else runs.layout(part, ranks) for part in parts]
-    return each[0] if len(each) == 1 else Layout.concat(*each)
+    return isinstance(one, tuple) == isinstance(other, tuple) and bool(one == other)

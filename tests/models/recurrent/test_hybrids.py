@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from tests.models.recurrent import stand_ins
 from tests.sweep import recurrent as recurrent_sweep
-from tests.sweep.comparison import averaged, largest_error
+from tests.sweep.comparison import largest_error
 
 transformers.logging.set_verbosity_error()
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}
@@ -53,7 +53,6 @@ def step(model, inputs):
 
 def assert_same_step(model, single, inputs):
     (loss, gradients), (expected_loss, expected) = step(model, inputs), step(single, inputs)
-    gradients = averaged(gradients)
     assert_close(loss, expected_loss)
     assert largest_error(gradients, expected) < 1e-4
 

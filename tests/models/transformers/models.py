@@ -3,12 +3,11 @@
 import copy
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.reference import gradient, summed
+from tests.reference import gradient
 
 transformers.logging.set_verbosity_error()
 
@@ -99,11 +98,7 @@ def packed(*lengths):
     return {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}
 
 
-def averaged(tensor):
-    return summed(tensor) / dist.get_world_size()
-
-
-def assert_same_gradients(parallel, alone, reduce=averaged, close=CLOSE):
+def assert_same_gradients(parallel, alone, reduce=lambda own: own, close=CLOSE):
     for ours, (name, theirs) in zip(parallel.parameters(), alone.named_parameters(), strict=True):
         message = lambda text, name=name: f"{name}: {text}"  # noqa: E731
         assert_close(reduce(gradient(ours)), gradient(theirs), **close, msg=message)

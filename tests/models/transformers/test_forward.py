@@ -14,7 +14,6 @@ from tests.models.transformers.models import (
     CLOSE,
     VOCABULARY,
     assert_same_step,
-    averaged,
     packed,
     padded,
     pair,
@@ -157,7 +156,7 @@ def test_embeddings_stay_untouched_and_get_their_gradient():
         model(inputs_embeds=embeddings, labels=ids).loss.backward()
         assert torch.equal(embeddings, 2 * values)
         gradients.append(leaf.grad)
-    assert_close(averaged(gradients[1]), gradients[0], **CLOSE)
+    assert_close(gradients[1], gradients[0], **CLOSE)
 
 
 @pytest.mark.ranks(3)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.reference import EXACT, gradient, summed
-from tests.sharded.test_rules import Listener, shard, unshard
+from tests.reference import EXACT, gradient
+from tests.sharded.tensors import listening, shard, unshard
 
 _random = torch.Generator().manual_seed(0)
 LABELS = torch.randint(5, (2, 7), generator=_random)
@@ -67,12 +67,13 @@ GATHERED = {
 def test_results_and_gradients(owners):
     cp = sw.ContextParallel()
     for name, operation in {**ON_SHARDS, **GATHERED}.items():
-        route, values = Listener(cp), torch.randn(2, 7, 5, dtype=torch.float64)
+        values = torch.randn(2, 7, 5, dtype=torch.float64)
         ours, theirs = values.clone().requires_grad_(), values.clone().requires_grad_()
-        found, expected = unshard(operation(shard(ours, route, 1, owners))), operation(theirs)
+        with listening() as gathers:
+            found, expected = unshard(operation(shard(ours, cp, 1, owners))), operation(theirs)
         assert_close(found, expected, **EXACT, msg=lambda text, name=name: f"{name}: {text}")
-        assert bool(route.gathers) == (name in GATHERED), (name, route.gathers)
+        assert bool(gathers) == (name in GATHERED), (name, gathers)
         upstream = torch.randn_like(expected)
         found.backward(upstream)
         expected.backward(upstream)
-        assert_close(summed(gradient(ours)) / 3, theirs.grad, **EXACT, msg=name)
+        assert_close(gradient(ours), theirs.grad, **EXACT, msg=name)

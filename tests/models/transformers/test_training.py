@@ -19,7 +19,6 @@ from tests.models.transformers.models import (
     assert_same_generation,
     assert_same_gradients,
     assert_same_step,
-    averaged,
     packed,
     padded,
     pair,
@@ -160,7 +159,7 @@ def test_autocast_is_as_accurate_as_on_one_device():
             loss = model.train()(**inputs).loss
         loss.backward()
         pairs = zip(model.parameters(), exact.parameters(), strict=True)
-        errors.append(sum((averaged(a.grad) - b.grad).square().sum() for a, b in pairs).sqrt())
+        errors.append(sum((a.grad - b.grad).square().sum() for a, b in pairs).sqrt())
     assert 0 < errors[1] < 2 * errors[0]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seqweave import _torch, scope
-from seqweave.models import hooks, inputs
+from seqweave import _torch, hooks, scope
+from seqweave.models import inputs
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.models.manual.plans import Gather, Planned, Split, matching
 from seqweave.models.manual.sequences import PlannedCall

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqweave import hooks
 from seqweave.context import ContextParallel
 from seqweave.integrations.diffusers import spatial
-from seqweave.models import generators, hooks, inputs
+from seqweave.models import generators, inputs
 from seqweave.models.steps import Step
 
 _DENOISERS = "transformer", "unet", "controlnet"  # parts of their names

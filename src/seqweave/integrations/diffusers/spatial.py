@@ -12,8 +12,9 @@ from seqweave import _torch, scope
 from seqweave.models.block_frame import BlockFrame
 from seqweave.models.frames import CallArguments
 from seqweave.models.route import ShardedRoute
+from seqweave.nested import replace
 from seqweave.scope import Scope
-from seqweave.sharded.tensor import Sharded, version, whole
+from seqweave.sharded.entrances import gathered
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -60,6 +61,8 @@ def _reads_neighbours(part: nn.Module) -> bool:
 class _BandFrame(BlockFrame):
     """Shards a part's first argument: a picture or video by height, and audio by time."""
 
+    route: ShardedRoute
+
     def __init__(self, path: str, route: ShardedRoute, part: nn.Module) -> None:
         super().__init__(path, route, part, True, None)
         first = next((each for each in part.modules() if hasattr(each, "weight")), None)
@@ -70,7 +73,7 @@ class _BandFrame(BlockFrame):
         given = args[0] if args else kwargs.get(self.names[0]) if self.names else None
         replay = not is_dynamo_compiling() and _torch.autograd.in_backward()
         called_alone = self.route.running is None and not replay
-        if called_alone or not isinstance(given, Tensor) or isinstance(given, Sharded):
+        if called_alone or not isinstance(given, Tensor):
             return scope.state.scope, []
         if given.dim() < 3 or not given.numel():
             return scope.state.scope, []
@@ -78,11 +81,10 @@ class _BandFrame(BlockFrame):
             given.size(2) != self.features or given.size(1) == self.features
         )
         shard = self.route.shard(given, -1 if is_audio else -2)
-        return scope.state.scope, [(given, shard, version(shard))]
+        return scope.state.scope, [(given, shard)]
 
     def leave(self, module: nn.Module, output: Any, saved: Any) -> Any:
-        output = super().leave(module, output, saved)
         # `blend_v` joins tiles row by row, and each row would gather its whole tile.
         model = self.route.model
         blends = getattr(model, "use_tiling", False) and hasattr(model, "blend_v")
-        return whole(output) if blends else output
+        return replace(output, Tensor, gathered) if blends else output

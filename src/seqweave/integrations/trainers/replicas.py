@@ -21,7 +21,7 @@ from seqweave.comm import process_groups, shutdown
 from seqweave.config import ContextParallelConfig
 from seqweave.context import ContextParallel
 from seqweave.errors import RankMismatchError
-from seqweave.sharded.tensor import whole
+from seqweave.sharded.redistribute import full_tensors
 
 _LONGEST_TIMEOUT = 10**6  # seconds; `ddp_timeout` is often set to years
 
@@ -49,7 +49,7 @@ class Replicas:
 
     def gather(self, tensor: Any) -> Any:
         """Each replica's tensor, or nest of tensors, joined along the first dimension."""
-        return recursively_apply(self._gather, whole(tensor), error_on_other_type=True)
+        return recursively_apply(self._gather, full_tensors(tensor), error_on_other_type=True)
 
     def _gather(self, tensor: Tensor) -> Tensor:
         tensor = torch.atleast_1d(tensor)
@@ -61,7 +61,7 @@ class Replicas:
 
     def gather_object(self, items: Any) -> Any:
         """Each replica's list, joined."""
-        items = whole(items)
+        items = full_tensors(items)
         if self._column is None:
             return items
         lists: list[Any] = [None] * self.count
@@ -70,7 +70,9 @@ class Replicas:
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """As `Accelerator.reduce`, which uses `scale` only under XLA."""
-        return recursively_apply(self._reduce, whole(tensor), reduction, error_on_other_type=True)
+        return recursively_apply(
+            self._reduce, full_tensors(tensor), reduction, error_on_other_type=True
+        )
 
     def _reduce(self, tensor: Tensor, reduction: str) -> Tensor:
         total = tensor.clone()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,16 +18,19 @@ from transformers.integrations import flash_attention
 from transformers.integrations.flash_attention import flash_attention_forward, get_target_dtype
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import AttentionInterface
 
+from seqweave import scope
+from seqweave._torch.compiler import assume_constant_result
 from seqweave._torch.kernels import BUILTIN_SDPA
-from seqweave.integrations.transformers import heads_first
-from seqweave.integrations.transformers.eager_probe import eager_options
+from seqweave.attention import attention
+from seqweave.integrations.transformers import call_tokens
+from seqweave.integrations.transformers.eager_functions import eager_options
 from seqweave.integrations.transformers.host_copies import on_host
-from seqweave.integrations.transformers.lazy_mask import LazyMask, MaskContents, lazy_mask
 from seqweave.integrations.transformers.mask_functions import both, documents, holds
 from seqweave.integrations.transformers.stock import if_stock, is_stock
+from seqweave.markers import marker
 from seqweave.masks.mask import Causal, Documents, KeyPadding, Mask, SlidingWindow
+from seqweave.sharded.lazy import Contents, Lazy
 from seqweave.sharded.tensor import Sharded
 
 _FLASH_BACKENDS = {
@@ -42,37 +46,82 @@ _SDPA, _FLASH, _FLEX = if_stock(
     sdpa_attention_forward, flash_attention_forward, flex_attention_forward
 )
 _CAUSAL = Causal()
-_get_interface = AttentionInterface.get_interface
+_READ = "num_key_value_groups", "head_dim", "training", "sinks"  # of a layer, by an eager function
+_eager_functions: dict[str, Callable[..., Any]] = {}
 
 
-def get_interface(self: Any, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-    """In place of `AttentionInterface.get_interface`. It changes nothing for whole tensors."""
-    return partial(_attention_forward, _get_interface(self, name, default), name)
+def in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `AttentionInterface.get_interface`. It changes nothing for whole tensors."""
+
+    def get_interface(self: Any, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        function = original(self, name, default)
+        is_parallel = call_tokens.running() is not None
+        return partial(_attention_forward, function, name) if is_parallel else function
+
+    return get_interface
 
 
 def _attention_forward(function: Any, name: str, /, *args: Any, **options: Any) -> Any:
-    if len(args) >= 4 and Sharded in (type(args[1]), type(args[2])):
-        if len(args) == 4 and "attention_mask" in options:
-            args = (*args, options.pop("attention_mask"))
-        if len(args) == 5 and heads_first.tokens_are_sharded(*args[1:4]):
-            out = _fused(function, name, *args, options)
-            if out is not None:
-                is_eager = not (function is _SDPA or function is _FLASH or function is _FLEX)
-                return out, _lazy_weights(function, args, options) if is_eager else None
-    if function is flex_attention_forward:
-        args = tuple(each.contents.built() if isinstance(each, LazyMask) else each for each in args)
+    if len(args) == 4 and "attention_mask" in options:
+        args = (*args, options.pop("attention_mask"))
+    if len(args) == 5 and _may_be_sharded(*args[1:4]):
+        out = _fused(function, name, *args, options)
+        if out is not None:
+            is_eager = not (function is _SDPA or function is _FLASH or function is _FLEX)
+            return out, _weights(function, *args, options) if is_eager else None
+    if function is flex_attention_forward and not torch.compiler.is_dynamo_compiling():
+        args = tuple(each.contents.value if isinstance(each, Lazy) else each for each in args)
     return function(*args, **options)
 
 
-def _lazy_weights(function: Any, args: Any, options: dict[str, Any]) -> Tensor:
+def _may_be_sharded(*tensors: Tensor) -> bool:
+    """And only by tokens. The tracer cannot tell, and on whole tensors our call is right too."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return {each.sharding.dim for each in tensors if type(each) is Sharded} == {2}
+
+
+def _weights(function: Any, module: Any, *operands: Any) -> Tensor:
     """An eager function also gives its weights, which a hook or a changed layer may read."""
-    query, key = args[1:3]
-    contents = MaskContents(None, False, partial(_weights, function, args, options))
-    return lazy_mask((*query.shape[:3], key.size(2)), query.dtype, query.device, contents)
+    *tensors, options = operands
+    layer = {name: getattr(module, name) for name in _READ if hasattr(module, name)}
+    options = {k: options[k] for k in ("scaling", "dropout", "softcap") if k in options}
+    return _lazy_weights(_name_of(function), layer, tensors, options)
 
 
-def _weights(function: Any, args: Any, options: dict[str, Any]) -> Tensor:
-    return function(*args, **options)[1]
+@assume_constant_result
+def _name_of(function: Any) -> str:
+    _eager_functions[name := str(id(function))] = function
+    return name
+
+
+@marker(lambda name, layer, t, options: t[0].new_empty(*t[0].shape[:3], t[1].size(2)))
+def _lazy_weights(
+    name: str, layer: dict[str, Any], tensors: Any, options: dict[str, Any]
+) -> Tensor:
+    query, key = tensors[:2]
+    run = partial(_eager_functions[name], SimpleNamespace(**layer), *tensors, **options)
+    return Lazy((*query.shape[:3], key.size(2)), query.new_empty(()), Contents(lambda: run()[1]))
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+    mask: Mask | Tensor | None,
+    backend: str = "auto",
+    **extras: Any,
+) -> Tensor:
+    """`backend` yields to one that seqweave was told."""
+    return attention(
+        *[each.transpose(1, 2) for each in (query, key, value)],
+        mask=mask,
+        scale=options.get("scaling"),
+        dropout_p=options.get("dropout", 0),
+        backend=backend if scope.state.scope.backend == "auto" else None,
+        **extras,
+    )
 
 
 def _fused(
@@ -88,17 +137,13 @@ def _fused(
     """Takes `[batch, heads, length, head size]`, and gives `[batch, length, heads, head size]`."""
     if options.get("position_bias") is not None or options.get("block_table") is not None:
         return None
-    attend = partial(
-        heads_first.attend, query, key, value, options.get("scaling"), options.get("dropout", 0)
-    )
+    attend = partial(_attend, query, key, value, options)
     softcap, sinks = options.get("softcap"), options.get("s_aux")
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     if function is _FLASH:
         return _flash(name, module, query, key, value, mask, causal, options)
-    intact = isinstance(mask, LazyMask) and mask.contents.is_intact()
-    structure = mask.contents.structure if intact else mask
-    if not (intact or mask is None or _is_constant_bias(mask, function)):
+    if mask is not None and not (isinstance(mask, Tensor) and _is_constant_bias(mask, function)):
         return None
     if function is _SDPA:
         # transformers refuses a softcap, and calls whatever the user has put in SDPA's place.
@@ -106,44 +151,26 @@ def _fused(
             return None
         if mask is None and causal and (queries := query.size(2)) > 1:
             return attend(_CAUSAL) if queries == key.size(2) else None
-        return attend(structure)
+        return attend(mask)
     if function is _FLEX:
-        if not isinstance(structure, Mask) or options.get("dropout"):
+        if mask is None or options.get("dropout"):
             return None
-        return attend(structure, "flex", softcap=softcap, sinks=sinks)
-    return _eager(function, attend, module, value, mask, structure, options)
-
-
-def _is_constant_bias(mask: Any, function: Any) -> bool:
-    if type(mask) is not Tensor or mask.requires_grad:
-        return False
-    return mask.is_floating_point() or function is _SDPA
-
-
-def _eager(
-    function: Any,
-    attend: Callable[..., Any],
-    module: Any,
-    value: Tensor,
-    mask: Any,
-    structure: Any,
-    options: dict[str, Any],
-) -> Tensor | None:
-    read = eager_options(function)
-    config = getattr(module, "config", None)
+        return attend(mask, "flex", softcap=softcap, sinks=sinks)
+    read, config = eager_options(function), getattr(module, "config", None)
     if read is None or options.get("output_attentions", getattr(config, "output_attentions", 0)):
         return None
-    known = "scaling", "dropout", "softcap"
-    if any(options.get(name) is not None for name in read if name not in known):
-        return None
-    softcap = options.get("softcap") if "softcap" in read else None
-    sinks = module.sinks if "module.sinks" in read else None
-    if sinks is not None or not (isinstance(mask, LazyMask) and mask.contents.has_blind_rows):
-        return attend(structure, softcap=softcap, sinks=sinks)
-    # A padded row that sees no key has equal scores there, and gets the mean of all values.
-    out, lse = attend(structure, softcap=softcap, return_lse=True)
-    mean = value.mean(2).repeat_interleave(out.size(2) // value.size(1), dim=1)
-    return torch.where(lse.transpose(1, 2)[..., None] == -torch.inf, mean[:, None].to(out), out)
+    sinks = module.sinks if "sinks" in read else None
+    return attend(mask, softcap=softcap if "softcap" in read else None, sinks=sinks)
+
+
+def _is_constant_bias(mask: Tensor, function: Any) -> bool:
+    """One that is sharded by rows has a rule of its own, in SDPA."""
+    if not torch.compiler.is_dynamo_compiling():
+        if isinstance(mask, Lazy):
+            return mask.structure is not None
+        if isinstance(mask, Sharded) or function is _FLEX:
+            return False
+    return not mask.requires_grad and (mask.is_floating_point() or function is _SDPA)
 
 
 def _flash(
@@ -186,8 +213,8 @@ def _flash(
         mask = both(mask, documents(starts)) if queries == keys else mask
     if dtype := get_target_dtype(query, module):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    out = heads_first.attend(
-        *(query, key, value, options.get("scaling"), options.get("dropout", 0), mask),
+    out = _attend(
+        *(query, key, value, options, mask),
         _FLASH_BACKENDS.get(name, "auto"),
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),

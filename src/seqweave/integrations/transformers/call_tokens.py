@@ -13,50 +13,54 @@ from seqweave.integrations.transformers.mask_functions import documents
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, KeyPadding, Mask, SlidingWindow
 from seqweave.models.route import ShardedRoute
-from seqweave.sharded.functions import running
+from seqweave.sharded import call, entrances
 from seqweave.sharded.rules.kv_buffers import FEW_TOKENS
-from seqweave.sharded.tensor import Sharded, Sharding, mark, take
+from seqweave.sharded.tensor import Sharded
 
 
 class CallTokens(NamedTuple):
-    """Those of the innermost call of a transformers model. A vision tower's has none.
+    """Those of the innermost call of a transformers model. A vision tower's has none."""
 
-    During a parallel call, `running` holds them.
-    """
-
+    ranks: str  # as a marker takes them
     length: int = 0
-    sharding: Sharding | None = None  # `None`: every rank computes all of them
+    layout: Layout | None = None  # `None`: every rank computes all of them
 
-    def sharding_of(self, length: int) -> Sharding | None:
-        return self.sharding if length == self.length else None
+    def layout_of(self, length: int) -> Any:
+        """As a marker takes it, if the length is these tokens'."""
+        fits = self.layout is not None and length == self.length
+        return entrances.encoded(self.layout) if fits else None  # type: ignore[arg-type]
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
-        """A sharded copy, if it is whole and has these tokens along `dim`."""
-        if self.sharding is None or type(tensor) is not Tensor or tensor.size(dim) != self.length:
-            return tensor
-        sharding = self.sharding.at(dim)
-        return mark(take(tensor, sharding).clone(), sharding)
+        """If it is whole, and has these tokens along `dim`."""
+        layout = self.layout_of(tensor.size(dim))
+        return tensor if layout is None else entrances.enter(tensor, self.ranks, layout, dim)
+
+
+def running() -> CallTokens | None:
+    """`None` outside a parallel call of a transformers model."""
+    return call.current.cell.value.hints
 
 
 def choose(
     route: ShardedRoute, usual: Mask | None, config: Any, arguments: dict[str, Any]
 ) -> CallTokens:
     """From a call's arguments. This also shards a cache that every rank has whole."""
-    given = arguments.get("input_ids")
+    given, ranks = arguments.get("input_ids"), route.ranks_name
     given = arguments.get("inputs_embeds") if given is None else given
     if not isinstance(given, Tensor) or given.dim() < 2:
-        return CallTokens()
-    length, outer = given.size(1), running.cell.value
-    if isinstance(given, Sharded) and given.sharding.dim == 1:
-        return CallTokens(length, given.sharding)
+        return CallTokens(ranks)
+    length, outer = given.size(1), running()
+    is_sharded = not torch.compiler.is_dynamo_compiling() and isinstance(given, Sharded)
+    if is_sharded and given.sharding.dim == 1 and given.sharding.cp is route.cp:  # type: ignore[attr-defined]
+        return CallTokens(ranks, length, given.sharding.layout)  # type: ignore[attr-defined]
     if outer is not None and outer.length == length:
         return outer
     cache = arguments.get("cache", arguments.get("past_key_values"))
     past = _shard_cache(route, cache)
     if length < (FEW_TOKENS if past else route.cp.size):
-        return CallTokens(length)
+        return CallTokens(ranks, length)
     mask = None if usual is None or past else _expected_mask(usual, config, arguments, length)
-    return CallTokens(length, route.sharding(Layout.balanced(length, route.cp.size, mask), 1))
+    return CallTokens(ranks, length, Layout.balanced(length, route.cp.size, mask))
 
 
 def _shard_cache(route: ShardedRoute, cache: Any) -> bool:
@@ -71,11 +75,11 @@ def _shard_cache(route: ShardedRoute, cache: Any) -> bool:
     return past
 
 
-def usual_mask(host: Any) -> Mask | None:
+def usual_mask(model: Any) -> Mask | None:
     """The one whose work is to be even. If any layer sees all earlier keys, it is that layer's."""
-    if not any(getattr(each, "is_causal", False) for each in host.modules()):
+    if not any(getattr(each, "is_causal", False) for each in model.modules()):
         return None
-    config = host.config.get_text_config()
+    config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ()
     window = None if "full_attention" in kinds else getattr(config, "sliding_window", None)
     return SlidingWindow(window - 1) if window else Causal()
@@ -103,8 +107,8 @@ def block_layout(ranks: int, arguments: dict[str, Any], length: int) -> Layout |
 
 def with_sharded_indices(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Shard the token ids of an embedding, or the positions of a rotary table."""
-    tokens = running.cell.value
-    if tokens is None or tokens.sharding is None:
+    tokens = running()
+    if tokens is None or tokens.layout is None:
         return forward(*args, **kwargs)
 
     def own(value: Any) -> Any:

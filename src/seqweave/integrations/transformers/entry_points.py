@@ -12,47 +12,63 @@ from transformers import Cache, PreTrainedModel
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
-from seqweave import _torch, scope
+from seqweave import _torch, hooks, nested, patches, scope
 from seqweave.integrations.transformers import (
     attention_interface,
     call_tokens,
+    experts,
+    indexers,
     mask_interface,
     released_logits,
 )
 from seqweave.masks.mask import Mask
-from seqweave.models import hooks, inputs
+from seqweave.models import inputs
 from seqweave.models.route import ShardedRoute
-from seqweave.sharded.functions import running
+from seqweave.sharded import call
+
+nested.CLOSED.append(Cache)  # outputs are gathered, but not a cache among them
 
 
 def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -> None:
-    hosts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-    if not route.sharded_outputs and released_logits.were_dropped(hosts[0]):
-        names = inputs.positional_names(hosts[0])
-        hooks.override(hosts[0], "forward", released_logits.drop, names, undo=undo)
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    if not route.sharded_outputs and released_logits.were_dropped(parts[0]):
+        names = inputs.positional_names(parts[0])
+        hooks.override(parts[0], "forward", released_logits.drop, names, undo=undo)
     if route.cp.size == 1:
         return
-    # On the classes, where the compiled code of other models does not notice.
-    AttentionInterface.get_interface = attention_interface.get_interface
-    AttentionMaskInterface.__getitem__ = mask_interface.get_builder
-    Cache.keeps_shards = True  # outputs are gathered, but not a cache among them
-
+    patches.once(_patch_transformers)
+    experts.install(model, undo)
+    indexers.install(model, undo)
     route.shard_at_blocks(model, undo, partial(call_tokens.block_layout, route.cp.size))
     for module in model.modules():
         if isinstance(module, nn.Embedding) or "RotaryEmbedding" in type(module).__name__:
             hooks.override(module, "forward", call_tokens.with_sharded_indices, undo=undo)
-    for host in hosts:
-        mask, names = call_tokens.usual_mask(host), inputs.positional_names(host)
-        hooks.override(host, "forward", _forward, route, mask, names, undo=undo)
-        if host is not model:
-            route.wrap(host, "forward", undo)
-        if host.can_generate():
-            hooks.override(host, "generate", _generate, undo=undo)
-            route.wrap(host, "generate", undo)
+    for part in parts:
+        mask, names = call_tokens.usual_mask(part), inputs.positional_names(part)
+        hooks.override(part, "forward", _forward, route, mask, names, undo=undo)
+        if part is not model:
+            route.wrap(part, "forward", undo)
+        if part.can_generate():
+            hooks.override(part, "generate", _generate, undo=undo)
+            route.wrap(part, "generate", undo)
+
+
+def _patch_transformers() -> None:
+    """On the classes, where the compiled code of other models does not notice."""
+    patches.patch(
+        AttentionInterface,
+        "get_interface",
+        attention_interface.in_place_of(AttentionInterface.get_interface),
+    )
+    patches.patch(
+        AttentionMaskInterface,
+        "__getitem__",
+        mask_interface.in_place_of(AttentionMaskInterface.__getitem__),
+    )
 
 
 def _forward(
-    host: Any,
+    part: Any,
     forward: Callable[..., Any],
     route: ShardedRoute,
     mask: Mask | None,
@@ -62,9 +78,9 @@ def _forward(
     **kwargs: Any,
 ) -> Any:
     """A graph starts here, so that the layout is built inside it from a symbolic length."""
-    outer = running.cell.value
+    outer = call.current.cell.value
     try:
-        _enter(route, mask, host.config, names, args, kwargs)
+        _enter(route, mask, part.config, names, args, kwargs)
         return forward(*args, **kwargs)
     finally:
         _leave(outer)
@@ -79,23 +95,23 @@ def _enter(
     args: Any,
     kwargs: dict[str, Any],
 ) -> None:
-    if running.cell.value is None:
+    if call_tokens.running() is None:
         mask_interface.share_padding_copies(True)
     tokens = call_tokens.choose(route, mask, config, inputs.by_name(names, args, kwargs))
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
-    scope.assign(running.cell, "value", tokens)
+    scope.assign(call.current.cell, "value", call.current.cell.value._replace(hints=tokens))
 
 
 @_torch.compiler.never_compiled
-def _leave(outer: call_tokens.CallTokens | None) -> None:
-    scope.assign(running.cell, "value", outer)
-    if outer is None:
+def _leave(outer: call.Call) -> None:
+    scope.assign(call.current.cell, "value", outer)
+    if outer.hints is None:
         mask_interface.share_padding_copies(False)
 
 
-def _generate(host: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    configs = *args[1:2], kwargs.get("generation_config"), host.generation_config
+def _generate(part: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    configs = *args[1:2], kwargs.get("generation_config"), part.generation_config
     if kwargs.get("max_time") or any(getattr(each, "max_time", None) for each in configs):
         raise ValueError("by max_time the ranks would stop at different tokens; use max_new_tokens")
     return generate(*args, **kwargs)

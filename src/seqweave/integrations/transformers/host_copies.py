@@ -7,17 +7,18 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from seqweave._torch.dispatch import version
-from seqweave.sharded.tensor import Sharded, gather
+from seqweave.sharded.redistribute import full_tensors
+from seqweave.sharded.tensor import Wrapper
 
 _copies = WeakIdKeyDictionary()  # tensor -> (its version, its copy)
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """The tensor's values on the CPU."""
-    if isinstance(tensor, Sharded):
-        tensor = gather(tensor)
     if torch.compiler.is_compiling():
         return tensor.to("cpu")
+    if isinstance(tensor, Wrapper):
+        tensor = full_tensors(tensor)
     seen, copy = _copies.get(tensor, (None, None))
     if copy is None or seen != _changes(tensor):
         copy = tensor.to("cpu", copy=True)

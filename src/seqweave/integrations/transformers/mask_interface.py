@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.masking_utils import (
-    AttentionMaskInterface,
     eager_mask,
     flash_attention_mask,
     flex_attention_mask,
@@ -18,32 +17,37 @@ from transformers.masking_utils import (
 )
 
 from seqweave import _torch, limits
-from seqweave.integrations.transformers import host_copies, mask_functions
+from seqweave.integrations.transformers import call_tokens, host_copies, mask_functions
 from seqweave.integrations.transformers.host_copies import on_host
-from seqweave.integrations.transformers.lazy_mask import MaskContents, lazy_mask
 from seqweave.integrations.transformers.stock import if_stock
-from seqweave.masks.mask import KeyPadding, MaskFunction, SlidingWindow
-from seqweave.sharded.functions import running
-from seqweave.sharded.tensor import Sharding, mark, take
+from seqweave.markers import marker
+from seqweave.masks.mask import KeyPadding, Mask, MaskFunction, SlidingWindow, evaluate_traced
+from seqweave.sharded.entrances import sharding_of
+from seqweave.sharded.lazy import Contents, Lazy
+from seqweave.sharded.redistribute import take
+from seqweave.sharded.sharding import Sharding
+from seqweave.sharded.tensor import from_local
 
 _EVERYTHING = SlidingWindow(limits.TOKENS, limits.TOKENS)
 _SDPA, _EAGER, _FLASH, _FLEX = if_stock(
     sdpa_mask, eager_mask, flash_attention_mask, flex_attention_mask
 )
-_preprocess = masking_utils._preprocess_mask_arguments
-_get_builder = AttentionMaskInterface.__getitem__
 
 
-def get_builder(self: Any, name: str) -> Callable[..., Any]:
-    """In place of `AttentionMaskInterface.__getitem__`. It changes only parallel calls."""
-    builder = _get_builder(self, name)
-    if running.cell.value is None:
+def in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `AttentionMaskInterface.__getitem__`. It changes only parallel calls."""
+
+    def get_builder(self: Any, name: str) -> Callable[..., Any]:
+        builder = original(self, name)
+        if call_tokens.running() is None:
+            return builder
+        if builder is _FLASH:
+            return _valid_keys
+        if builder is _SDPA or builder is _EAGER or builder is _FLEX:
+            return partial(_lazily, builder)
         return builder
-    if builder is _FLASH:
-        return _valid_keys
-    if builder is _SDPA or builder is _EAGER or builder is _FLEX:
-        return partial(_lazily, builder)
-    return builder
+
+    return get_builder
 
 
 def share_padding_copies(enabled: bool) -> None:
@@ -53,14 +57,20 @@ def share_padding_copies(enabled: bool) -> None:
     """
     if not torch.compiler.is_compiling():
         host_copies.forget()
-        masking_utils._preprocess_mask_arguments = _with_host_copy if enabled else _preprocess
+        current = masking_utils._preprocess_mask_arguments
+        if enabled:
+            masking_utils._preprocess_mask_arguments = partial(_with_host_copy, current)
+        elif getattr(current, "func", None) is _with_host_copy:
+            masking_utils._preprocess_mask_arguments = current.args[0]
 
 
-def _with_host_copy(config: Any, embeddings: Tensor, mask: Any, *rest: Any, **options: Any) -> Any:
+def _with_host_copy(
+    preprocess: Any, config: Any, embeddings: Tensor, mask: Any, *rest: Any, **options: Any
+) -> Any:
     if type(mask) is Tensor and mask.dim() == 2:
         flags = mask.to(embeddings.device, torch.bool)
         mask = host_copies.remember(flags, on_host(mask).bool())
-    return _preprocess(config, embeddings, mask, *rest, **options)
+    return preprocess(config, embeddings, mask, *rest, **options)
 
 
 def _valid_keys(*, attention_mask: Tensor | None = None, kv_length: int, **given: Any) -> Any:
@@ -96,13 +106,24 @@ def _lazily(builder: Callable[..., Any], **given: Any) -> Any:
         if torch.compiler.is_compiling() or not valid.all():
             structure = mask_functions.both(structure, KeyPadding(valid))
             blind |= torch.compiler.is_compiling() or not (aligned and valid[:, -queries:].all())
-    contents = MaskContents(
-        _EVERYTHING if structure is None else structure,
-        blind,
-        partial(_build, builder, given, running.cell.value.sharding_of(queries)),
-    )
+    structure = _EVERYTHING if structure is None else structure
+    shape, device = (batch, 1, queries, keys), given.get("device", "cpu")
+    if torch.compiler.is_dynamo_compiling():  # the backend drops a tensor that nothing reads
+        dense = _build(eager_mask if builder is flex_attention_mask else builder, given, None)
+        structure = evaluate_traced(structure, shape, device) if structure.traced else structure
+        return _with_structure(dense, structure.spec, structure.data, blind)
+    tokens: Any = call_tokens.running()
+    layout = None if builder is flex_attention_mask else tokens.layout_of(queries)
+    sharding = None if layout is None else sharding_of(tokens.ranks, layout, 2)
     dtype = given.get("dtype", torch.float32) if builder is eager_mask else torch.bool
-    return lazy_mask((batch, 1, queries, keys), dtype, given.get("device", "cpu"), contents)
+    contents = Contents(partial(_build, builder, given, sharding), structure, blind, sharding)
+    return Lazy(shape, torch.empty((), dtype=dtype, device=device), contents)
+
+
+@marker(lambda dense, *_: dense.view_as(dense))
+def _with_structure(dense: Tensor, spec: str, data: Any, has_blind_rows: bool) -> Tensor:
+    contents = Contents(lambda: dense, Mask(spec, tuple(data)), has_blind_rows)
+    return Lazy(dense.shape, torch.empty((), dtype=dense.dtype, device=dense.device), contents)
 
 
 def _is_skipped(builder: Any, given: dict[str, Any], padding: Tensor | None) -> bool:
@@ -136,7 +157,7 @@ def _evaluated(
 def _build(builder: Any, given: dict[str, Any], sharding: Sharding | None) -> Any:
     """With a sharding of the tokens, each rank builds only its rows."""
     given = {**given, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    if sharding is None or builder is flex_attention_mask:
+    if sharding is None:
         return builder(**given)
     rows = torch.arange(sharding.length, device=given.get("device")) + given.get("q_offset", 0)
     rows, function = take(rows, sharding.at(0)), given["mask_function"]
@@ -145,4 +166,4 @@ def _build(builder: Any, given: dict[str, Any], sharding: Sharding | None) -> An
         return function(batch, head, rows[row], key)
 
     own = {"q_length": sharding.owned, "q_offset": 0, "mask_function": of_own_rows}
-    return mark(builder(**{**given, **own}), sharding.at(2))
+    return from_local(builder(**{**given, **own}), sharding)

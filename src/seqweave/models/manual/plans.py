@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave import _torch, scope
+from seqweave import _torch, hooks, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
-from seqweave.models import hooks, inputs
+from seqweave.models import inputs
 from seqweave.models.frames import CallArguments
 from seqweave.models.manual.forward_pass import ForwardPass
 from seqweave.models.manual.sequences import PlannedCall

@@ -1,11 +1,25 @@
-"""The rules. Importing a module registers them, and a later module's are tried first."""
+"""The rules for torch's operations. One with no rule gathers its operands first."""
 
-# isort: off
-from seqweave.sharded.rules import folds  # noqa: F401
-from seqweave.sharded.rules import table
-from seqweave.sharded.rules import group_norms, resampling, shifts, windows  # noqa: F401
-from seqweave.sharded.rules import fused_mixers, recurrences, short_convolutions  # noqa: F401
-from seqweave.sharded.rules import bool_masks, feature_indices, kv_buffers, losses  # noqa: F401
-from seqweave.sharded.rules import flex_calls, indexers, permutations  # noqa: F401
-
-table.register_first()
+from seqweave.sharded.rules import (  # noqa: F401  (importing a module registers its rules)
+    attention_calls,
+    bool_masks,
+    elementwise,
+    feature_indices,
+    flex_calls,
+    folds,
+    group_norms,
+    history,
+    indexing,
+    kv_buffers,
+    losses,
+    memory,
+    metadata,
+    permutations,
+    products,
+    random_numbers,
+    reductions,
+    resampling,
+    shapes,
+    shifts,
+    windows,
+)

@@ -11,68 +11,71 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from seqweave.attention import Joint
+from seqweave import _torch, scope
+from seqweave.attention import Joint, attention
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
-from seqweave.models.manual.forward_pass import Placed
+from seqweave.ops.attention.arguments import Arguments
+from seqweave.ops.attention.op import attention_op
+from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
 from seqweave.sharded import runs
-from seqweave.sharded.rulebook import Function
+from seqweave.sharded.redistribute import align, all_gather
+from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.elementwise import broadcast_part, broadcasts
-from seqweave.sharded.tensor import (
-    Sharded,
-    align,
-    as_wholes,
-    mark,
-    on_plain_shards,
-    whole_shape,
+from seqweave.sharded.tensor import Sharded, from_local, to_local
+
+_SDPA = "scaled_dot_product_attention"
+_OWN_LAYOUT = (
+    "the model passes its own cp or layout to attention, but with no plan seqweave chooses both; "
+    "drop them, or pass plan="
 )
 
 
+@collective(_SDPA)
 def sdpa(
     function: Function,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | Mask | None = None,
+    attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
     tensors = query, key, value
-    lead = query if type(query) is Sharded else key if type(key) is Sharded else value
-    if type(lead) is not Sharded:
+    if (lead := _lead(*tensors)) is None:
         return NotImplemented
     sharding, back = lead.sharding, lead.sharding.dim - lead.ndim
-    attend = on_plain_shards(sharded_sdpa)
+
+    def part(each: Any) -> Any:
+        return each if each is None else align(each, broadcast_part(each, sharding, back), function)
+
     # `attention` gives a mask no gradient, so a learned bias needs torch's own kernel.
-    structured = isinstance(attn_mask, Mask)
+    structured, alone = isinstance(attn_mask, Mask), partial(sharded_sdpa, None, None, None)
     learned = getattr(attn_mask, "requires_grad", False) and torch.is_grad_enabled()
+    by_rows = isinstance(attn_mask, Sharded) and attn_mask.sharding.dim == attn_mask.ndim - 2
     if back < -2:  # the samples or heads are shared out, so each rank has whole sequences
         if dropout_p or structured or not broadcasts(tensors, sharding, back):
             return NotImplemented
-        parts = [broadcast_part(each, sharding, back, function) for each in (*tensors, attn_mask)]
-        ours = partial(attend, None, None, None)
-        local = partial(_torch_sdpa, function) if learned or not sharding.owned else ours
-        out = local(*parts, 0.0, is_causal, **options)
-        return mark(out, sharding.at(out.dim() + back))
-    if learned:  # each rank takes its rows of the bias, and all keys
-        if lead is not query or back != -2 or dropout_p or is_causal:
-            return NotImplemented
-        rows = broadcast_part(attn_mask, sharding, back, function)
-        whole = [align(each, None, function) for each in (key, value)]
-        out = _torch_sdpa(function, query, *whole, rows, **options)
-        return mark(out, sharding.at(out.dim() + back))
-    if not (sides := _sides(function, query, key, value, -2)):
+        attend = partial(_torch_sdpa, function) if learned or not sharding.owned else alone
+        out = attend(*map(part, (*tensors, attn_mask)), 0.0, is_causal, **options)
+        return from_local(out, sharding.at(out.ndim + back))
+    own_rows = lead is query and back == -2 and not dropout_p and not is_causal
+    if own_rows and (learned or by_rows):  # all-gather K/V, so that the mask stays sharded by rows
+        keys = [align(each, None, function if learned else None) for each in (key, value)]
+        attend = partial(_torch_sdpa, function) if learned else alone
+        out = attend(lead.local, *keys, part(attn_mask), **options)
+        return from_local(out, sharding.at(out.ndim + back))
+    if learned or not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
-    mask: Any = align(attn_mask, None, function) if isinstance(attn_mask, Tensor) else attn_mask
-    placed: Placed = sharding.cp, *sides[:2]
-    rows_alike = mask is None or (not structured and (mask.dim() < 2 or mask.size(-2) == 1))
-    whole_keys = not isinstance(key, Sharded) and not isinstance(value, Sharded)
-    if whole_keys and rows_alike and not dropout_p and not is_causal:
+    mask = _whole_mask(attn_mask, function)
+    placed = sharding.cp, *sides[:2]
+    rows_alike = mask is None or (not structured and (mask.ndim < 2 or mask.size(-2) == 1))
+    if own_rows and rows_alike and _lead(key, value) is None:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet
-    out = attend(*placed, *sides[2:], mask, dropout_p, is_causal, **options)
-    return mark(out, sharding.at(out.ndim - 2)) if lead is query else out
+    out = sharded_sdpa(*placed, *sides[2:], mask, dropout_p, is_causal, **options)
+    return from_local(out, sharding.at(out.ndim - 2)) if lead is query else out
 
 
 def _torch_sdpa(
@@ -88,11 +91,23 @@ def _torch_sdpa(
         return function(query, key, value, mask, *args, **kwargs)
     with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's fused CPU kernel divides by zero
         out = function(query, key, value, mask, *args, **kwargs)
-    # torch leaves the mask out of an empty result's graph, but all ranks need the same backward.
-    return out if mask is None or out.numel() else out + mask.sum()
+    # torch leaves the operands out of an empty result's graph, but all ranks need one backward.
+    given = [each for each in (query, key, value, mask) if each is not None and each.requires_grad]
+    return out if out.numel() else out + sum(each.sum() for each in given)
 
 
-def attention(
+@decomposition(attention)
+def joined(function: Function, *tensors: Tensor, joint: Any, **options: Any) -> Any:
+    """Tokens that every rank has whole are shared out as the others are."""
+    if not isinstance(joint, Joint):
+        return NotImplemented
+    order = 1 if joint.strategy == "front" else -1
+    pairs = zip((joint.query, joint.key, joint.value), tensors, strict=True)
+    return function(*(torch.cat(pair[::order], 1) for pair in pairs), **options)
+
+
+@collective(attention)
+def attend(
     function: Function,
     query: Tensor,
     key: Tensor,
@@ -101,66 +116,93 @@ def attention(
     cp: Any,
     layout: Layout | None,
     kv_layout: Layout | None,
-    joint: Joint | None,
+    mask: Any,
+    sinks: Any,
     **options: Any,
 ) -> Any:
     """`seqweave.attention`, as the model calls it on one device."""
-    lead: Any = query if isinstance(query, Sharded) else key if isinstance(key, Sharded) else value
-    own, ours = lead.sharding, lead.sharding.cp
-    if layout is not None or kv_layout is not None or cp not in (None, ours):
-        raise ValueError(
-            "the model passes its own cp or layout to attention, but with no plan seqweave chooses "
-            "both; drop them, or pass plan="
-        )
-    if isinstance(joint, Joint):
-        order = 1 if joint.strategy == "front" else -1
-        pairs = (joint.query, query), (joint.key, key), (joint.value, value)
-        with as_wholes():
-            return function(*(torch.cat(pair[::order], 1) for pair in pairs), **options)
-    if joint is not None or not (sides := _sides(function, query, key, value, -3)):
+    if (lead := _lead(query, key, value)) is None:
+        return NotImplemented
+    own = lead.sharding
+    if layout is not None or kv_layout is not None or cp not in (None, own.cp):
+        raise ValueError(_OWN_LAYOUT)
+    if not (sides := _sides(function, query, key, value, -3)):
         return NotImplemented
     layout, kv_layout, *shards = sides
-    for name in ("mask", "sinks"):
-        if isinstance(options[name], Sharded):
-            options[name] = align(options[name], None, function)
-    result = on_plain_shards(function)(
-        *shards, cp=ours, layout=layout, kv_layout=kv_layout, **options
-    )
+    options.update(mask=_whole_mask(mask, function), sinks=all_gather(sinks))
+    result = function(*shards, cp=own.cp, layout=layout, kv_layout=kv_layout, **options)
     if lead is not query:
         return result
-    # An alias, since the op's own backward must not find its saved output marked.
     if options["return_lse"]:
-        return mark(result[0][...], own), mark(result[1][...], own.at(2))
-    return mark(result[...], own)
+        return from_local(result[0], own), from_local(result[1], own.at(2))
+    return from_local(result, own)
 
 
+@decomposition(_torch.dispatch.overload_of(attention_op))
+def traced_attention(function: Function, *args: Any) -> Any:
+    """The tracer has read `seqweave.attention` down to its op."""
+    return NotImplemented if _lead(*args[:3]) is None else as_call(attention, *args)
+
+
+def as_call(attend: Function, *flat: Any) -> Any:
+    """The op's results, from a function that is called as `seqweave.attention` is."""
+    given = Arguments(*flat)
+    if given.deferred_error or given.layout_spec or given.kv_layout_spec:
+        refuse(given.deferred_error or _OWN_LAYOUT)
+    mask = Mask(given.mask_spec, tuple(given.mask_data)) if given.mask_spec else None
+    with scope.entered(scope.state.scope._replace(layer=given.layer, router=None)):
+        result = attend(
+            *given.shards,
+            mask=given.mask_data[0] if given.mask_spec == "dense" else mask,
+            joint=Joint(*given.joint, given.joint_strategy) if given.joint_strategy else None,  # type: ignore[call-arg]
+            scale=given.scale,
+            dropout_p=given.dropout_p,
+            softcap=given.softcap,
+            sinks=given.sinks,
+            backend=given.backend,
+            return_lse=given.return_lse,
+        )
+    if result is NotImplemented:
+        return result
+    out, lse = result if given.return_lse else (result, None)
+    return out, None if lse is None else lse.transpose(1, 2)[..., None], None, []
+
+
+@decomposition("multi_head_attention_forward")
 def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
     """Run torch's own code past its opening dispatch, so that the rules meet each of its steps."""
-    if torch.compiler.is_compiling():
-        return NotImplemented
     source = functional.multi_head_attention_forward
     names = {**source.__globals__, "has_torch_function": lambda _: False}
-    with as_wholes():
-        return FunctionType(source.__code__, names, argdefs=source.__defaults__)(*args, **kwargs)
+    return FunctionType(source.__code__, names, argdefs=source.__defaults__)(*args, **kwargs)
+
+
+def _lead(*tensors: Tensor) -> Sharded | None:
+    return next((each for each in tensors if type(each) is Sharded), None)
+
+
+def _whole_mask(mask: Any, function: Function) -> Any:
+    """A `BlockSparse` that the model made from pooled queries has few flags, so that is quiet."""
+    if isinstance(mask, Mask) and Sharded in map(type, mask.data):
+        return Mask(mask.spec, tuple(map(all_gather, mask.data)), mask.traced)
+    return align(mask, None, function) if isinstance(mask, Sharded) else mask
 
 
 def _sides(
     function: Function, query: Tensor, key: Tensor, value: Tensor, back: int
 ) -> tuple[Layout, Layout, Tensor, Tensor, Tensor] | None:
     """Both layouts and the three shards, if only the tokens, at `back`, are sharded."""
-    found: list[Any] = []
-    for each in (query, key, value):
-        found.append(each.sharding if isinstance(each, Sharded) else None)
-        if found[-1] is not None and found[-1].dim - each.ndim != back:
-            return None
-    queries, keys = found[0], found[2] if found[1] is None else found[1]
-    ranks = (keys if queries is None else queries).cp.size
-    if found[1] is None or found[2] is None or found[1].owners is not found[2].owners:
-        if whole_shape(key)[back] != whole_shape(value)[back]:
-            return None
-        if keys is not None:
-            key = align(key, keys.at(key.dim() + back), function)
-            value = align(value, keys.at(value.dim() + back), function)
-    layout = runs.replicated(query.size(back), ranks) if queries is None else queries.layout
-    kv_layout = runs.replicated(key.size(back), ranks) if keys is None else keys.layout
-    return layout, kv_layout, query, key, value
+    sharded = [each for each in (query, key, value) if type(each) is Sharded]
+    cp = sharded[0].sharding.cp
+    if any(each.sharding.dim - each.ndim != back or each.sharding.cp is not cp for each in sharded):
+        return None
+    if key.shape[back] != value.shape[back]:
+        return None
+    if (lead := _lead(key, value)) is None:
+        kv_layout = runs.replicated(key.size(back), cp.size)
+    else:
+        keys = lead.sharding
+        key, value = (align(each, keys.at(each.ndim + back), function) for each in (key, value))
+        kv_layout = keys.layout
+    is_whole = type(query) is not Sharded
+    layout = runs.replicated(query.size(back), cp.size) if is_whole else sharded[0].sharding.layout
+    return layout, kv_layout, to_local(query), key, value

@@ -12,31 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave.sharded import guards, runs
-from seqweave.sharded.rulebook import rule
+from seqweave.sharded import aliases, runs
+from seqweave.sharded.redistribute import align
+from seqweave.sharded.rulebook import Function, collective
 from seqweave.sharded.rules.metadata import repeats_last
-from seqweave.sharded.tensor import (
-    Function,
-    Sharded,
-    Sharding,
-    align,
-    dispatch,
-    mark,
-    whole_shape,
-)
+from seqweave.sharded.sharding import Sharding
+from seqweave.sharded.tensor import Sharded, from_local, to_local
 
 
-@rule("__getitem__")
+@collective("__getitem__")
 def get_picked(function: Function, tensor: Tensor, index: Any) -> Any:
     first = index[0] if type(index) is tuple and index else index
     if not isinstance(first, Tensor):  # the common case, kept cheap
         return NotImplemented
     if (found := _picked(function, tensor, _lone_mask(index))) is None:
         return NotImplemented
-    return mark(tensor[found[0]], found[1])
+    return from_local(to_local(tensor)[found[0]], found[1])
 
 
-@rule("__setitem__")
+@collective("__setitem__")
 def set_picked(function: Function, tensor: Tensor, index: Any, value: Any) -> Any:
     mask = _lone_mask(index)
     if (found := _picked(function, tensor, mask)) is None:
@@ -45,15 +39,15 @@ def set_picked(function: Function, tensor: Tensor, index: Any, value: Any) -> An
         dims = tensor.dim() - mask.dim() + 1
         if value.dim() > dims:
             return NotImplemented
-        one_each = value.dim() == dims and whole_shape(value)[0] == found[1].length
-        if value.dim() == dims and not one_each and whole_shape(value)[0] != 1:
+        one_each = value.dim() == dims and value.shape[0] == found[1].length
+        if value.dim() == dims and not one_each and value.shape[0] != 1:
             return NotImplemented
         value = align(value, found[1] if one_each else None, function)
-    guards.check_write(tensor)
-    return function(tensor, found[0], value)
+    aliases.note_write(tensor)
+    return function(to_local(tensor), found[0], value)
 
 
-@rule("masked_scatter")
+@collective("masked_scatter")
 def masked_scatter(function: Function, tensor: Tensor, mask: Tensor, source: Tensor) -> Any:
     """Where the mask picks whole tokens, so that `source` has a row for each."""
     if not isinstance(tensor, Sharded) or mask.dim() != tensor.dim():
@@ -63,16 +57,18 @@ def masked_scatter(function: Function, tensor: Tensor, mask: Tensor, source: Ten
         return NotImplemented
     if mask.size(-1) != 1 and not (mask.size(-1) == features and repeats_last(mask)):
         return NotImplemented
-    tokens = dispatch(Tensor.select, mask, -1, 0) if isinstance(mask, Sharded) else mask[..., 0]
-    found = _picked(function, tensor, tokens)
-    if found is None or math.prod(whole_shape(source)) != found[1].length * features:
+    found = _picked(function, tensor, mask[..., 0])
+    if found is None or math.prod(source.shape) != found[1].length * features:
         return NotImplemented
-    if isinstance(source, Sharded):
-        rows = dispatch(Tensor.reshape, source, -1, features)
+    if not isinstance(source, Sharded) or (
+        (own := source.sharding.reshaped(source.shape, (found[1].length, features)))
+        and own.dim == 0
+    ):
+        source = source.reshape(-1, features)
     else:
-        rows = source.reshape(-1, features)
-    own = function(tensor, found[0][..., None], align(rows, found[1], function))
-    return mark(own, tensor.sharding)
+        source = align(source, None, function).reshape(-1, features)
+    result = function(tensor.local, found[0][..., None], align(source, found[1], function))
+    return from_local(result, tensor.sharding)
 
 
 def _lone_mask(index: Any) -> Any:
@@ -89,10 +85,10 @@ def _picked(function: Function, tensor: Tensor, mask: Any) -> tuple[Tensor, Shar
     """This rank's part of a mask over the leading dimensions, and the owners of what it picks."""
     if not (isinstance(tensor, Sharded) and isinstance(mask, Tensor) and mask.dtype == torch.bool):
         return None
-    sharding, shape = tensor.sharding, whole_shape(mask)
+    sharding, shape = tensor.sharding, mask.shape
     if torch.compiler.is_compiling() or mask.dim() <= sharding.dim:
         return None
-    if shape != whole_shape(tensor)[: mask.dim()] or not math.prod(shape):
+    if shape != tensor.shape[: mask.dim()] or not math.prod(shape):
         return None
     whole = align(mask, None, function)
     flags, width = whole, 1

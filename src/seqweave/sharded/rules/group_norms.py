@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqweave.sharded.rulebook import Function, rule
-from seqweave.sharded.rules.elementwise import along
-from seqweave.sharded.rules.reductions import of_each_rank
+from seqweave.sharded.redistribute import name_of
+from seqweave.sharded.rulebook import Function, collective
+from seqweave.sharded.rules.reductions import across_tokens, of_each_rank
 from seqweave.sharded.rules.stretches import locally
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, mark, whole_shape
+from seqweave.sharded.tensor import Sharded, from_local
 
 
-@rule(functional.group_norm)
+@collective(functional.group_norm)
 def group_norm(
     function: Function,
     input: Tensor,
@@ -30,14 +30,14 @@ def group_norm(
         return NotImplemented
     if input.sharding.dim == 0:  # the function itself refuses one row of one value for each group
         return locally(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
-    rows = _autocast(input)
+    rows = _autocast(input.local)
     grouped = rows.unflatten(1, (num_groups, input.size(1) // num_groups))
     variance, mean = _moments(grouped, list(range(2, grouped.dim())), input.sharding)
     variance, mean = (each.repeat_interleave(grouped.size(2), 1) for each in (variance, mean))
-    return mark(_normalized(rows, variance, mean, weight, bias, eps), input.sharding)
+    return from_local(_normalized(rows, variance, mean, weight, bias, eps), input.sharding)
 
 
-@rule(functional.instance_norm)
+@collective(functional.instance_norm)
 def instance_norm(
     function: Function,
     input: Tensor,
@@ -57,11 +57,11 @@ def instance_norm(
         return NotImplemented
     if input.sharding.dim == 0:
         return locally(input, lambda rows: function(rows, weight=weight, bias=bias, eps=eps))
-    variance, mean = _moments(input, list(range(2, input.dim())), input.sharding)
-    return mark(_normalized(input, variance, mean, weight, bias, eps), input.sharding)
+    variance, mean = _moments(input.local, list(range(2, input.dim())), input.sharding)
+    return from_local(_normalized(input.local, variance, mean, weight, bias, eps), input.sharding)
 
 
-@rule(functional.batch_norm)
+@collective(functional.batch_norm)
 def batch_norm(
     function: Function,
     input: Tensor,
@@ -78,42 +78,36 @@ def batch_norm(
     if not training:
         options = running_mean, running_var, weight, bias, False, momentum, eps
         return locally(input, lambda rows: function(rows, *options))
-    count = math.prod(whole_shape(input)) // input.size(1)
+    count = math.prod(input.shape) // input.size(1)
     if count == 1:
         return NotImplemented
-    variance, mean = _moments(input, [0, *range(2, input.dim())], input.sharding)
+    variance, mean = _moments(input.local, [0, *range(2, input.dim())], input.sharding)
     for running, found in (running_mean, mean), (running_var, variance * count / (count - 1)):
-        if running is not None:
-            running.lerp_(found.detach().to(running.dtype), momentum)
-    return mark(_normalized(input, variance, mean, weight, bias, eps), input.sharding)
+        if running is not None:  # torch's own kernel gives it no new version either
+            running.data.lerp_(found.detach().to(running.dtype), momentum)
+    return from_local(_normalized(input.local, variance, mean, weight, bias, eps), input.sharding)
 
 
-def spread(root: bool) -> Function:
-    def across(
-        function: Function,
-        tensor: Sharded,
-        dims: list[int],
-        dim: Any = None,
-        unbiased: bool = True,
-        keepdim: bool = False,
-        *,
-        correction: float | None = None,
-    ) -> Any:
-        count = math.prod([whole_shape(tensor)[each] for each in dims])
-        freedom = count - (unbiased if correction is None else correction)
-        if not tensor.is_floating_point() or freedom <= 0:
-            return NotImplemented
-        variance = _moments(tensor, dims, tensor.sharding)[0] * (count / freedom)
-        # Where all values are equal, `relu` keeps the root's infinite slope out of the gradient.
-        result = (variance.relu().sqrt() if root else variance).to(tensor.dtype)
-        kept = [1 if n in dims else size for n, size in enumerate(tensor.shape)]
-        return result.reshape(kept) if keepdim else result
-
-    return along(0, across=across)
-
-
-rule("var")(spread(root=False))
-rule("std")(spread(root=True))
+@collective("var std")
+def spread(
+    function: Function,
+    tensor: Sharded,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    dims = across_tokens(tensor, dim)
+    count = math.prod([tensor.shape[each] for each in dims])
+    freedom = count - (unbiased if correction is None else correction)
+    if not tensor.is_floating_point() or freedom <= 0:
+        return NotImplemented
+    variance = _moments(tensor.local, dims, tensor.sharding)[0] * (count / freedom)
+    # Where all values are equal, `relu` keeps the root's infinite slope out of the gradient.
+    result = (variance.relu().sqrt() if name_of(function) == "std" else variance).to(tensor.dtype)
+    kept = [1 if n in dims else size for n, size in enumerate(tensor.shape)]
+    return result.reshape(kept) if keepdim else result
 
 
 def _fits(input: Tensor, *per_channel: Tensor | None) -> TypeGuard[Sharded]:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave.sharded.rulebook import rule
+from seqweave.sharded.redistribute import align
+from seqweave.sharded.rulebook import Function, collective
 from seqweave.sharded.rules.reductions import sum_over_ranks
-from seqweave.sharded.tensor import Function, Sharded, align, mark, whole_shape
+from seqweave.sharded.tensor import Sharded, from_local
 
 
-@rule("cross_entropy nll_loss")
+@collective("cross_entropy nll_loss")
 def class_loss(
     function: Function,
     scores: Tensor,
@@ -29,16 +30,18 @@ def class_loss(
         return NotImplemented
     if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
         return NotImplemented
-    shape, numbered = whole_shape(scores), not target.is_floating_point()
+    shape, numbered = scores.shape, not target.is_floating_point()
     per_token = shape[:1] + shape[2:]
-    if whole_shape(target) != (per_token if numbered else shape) or isinstance(weight, Sharded):
+    if target.shape != (per_token if numbered else shape) or isinstance(weight, Sharded):
         return NotImplemented
     sharding = scores.sharding.at(max(scores.sharding.dim - 1, 0))
     own = align(target, sharding if numbered else scores.sharding, function)
     own = own.long() if own.dtype == torch.uint8 else own  # or it would index as a mask
-    losses = function(scores, own, weight, ignore_index=ignore_index, reduction="none", **smoothing)
+    losses = function(
+        scores.local, own, weight, ignore_index=ignore_index, reduction="none", **smoothing
+    )
     if reduction == "none":
-        return mark(losses, sharding)
+        return from_local(losses, sharding)
 
     exact = torch.promote_types(losses.dtype, torch.float32)
     counts = own != ignore_index if numbered else torch.ones_like(losses)

@@ -7,28 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from seqweave import _torch
 from seqweave.halo import fetch_index
 from seqweave.ops.all_to_all import channel_share, trade
-from seqweave.sharded import guards
-from seqweave.sharded.rulebook import Function, rule
+from seqweave.sharded import aliases
+from seqweave.sharded.redistribute import all_gather
+from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.metadata import repeats_last
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import (
-    Sharded,
-    mark,
-    plain,
-    whole,
-    whole_shape,
-)
+from seqweave.sharded.tensor import Sharded, from_local
 
 _host_copies = WeakTensorKeyDictionary()
 
 
-@rule("index_select")
+@collective("index_select")
 def index_select(function: Function, tensor: Tensor, dim: int, index: Tensor) -> Any:
     if not _along_tokens(tensor, dim) or not _is_vector(index):
         return NotImplemented
@@ -36,7 +30,7 @@ def index_select(function: Function, tensor: Tensor, dim: int, index: Tensor) ->
     return _reordered(tensor, _positions(tensor).index_select(0, _on_host(index)))
 
 
-@rule("__getitem__")
+@collective("__getitem__")
 def getitem(function: Function, tensor: Tensor, index: Any) -> Any:
     if (order := _token_index(tensor, index)) is None:
         return NotImplemented
@@ -44,7 +38,7 @@ def getitem(function: Function, tensor: Tensor, index: Any) -> Any:
     return _reordered(tensor, _positions(tensor)[_on_host(order)])
 
 
-@rule("__setitem__")
+@collective("__setitem__")
 def setitem(function: Function, tensor: Tensor, index: Any, value: Any) -> Any:
     """`x[:, order] = y`, which undoes `y = x[:, order]`."""
     if (order := _token_index(tensor, index)) is None:
@@ -52,12 +46,12 @@ def setitem(function: Function, tensor: Tensor, index: Any, value: Any) -> Any:
     assert isinstance(tensor, Sharded)
     if (restored := _restored(tensor, order, value)) is None:
         return NotImplemented
-    guards.check_write(tensor)
-    tensor.copy_(restored)
+    aliases.note_write(tensor)
+    tensor.local.copy_(restored)
     return None
 
 
-@rule("index_copy")
+@collective("index_copy")
 def index_copy(function: Function, tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     if not _along_tokens(tensor, dim) or not _is_vector(index):
         return NotImplemented
@@ -65,40 +59,41 @@ def index_copy(function: Function, tensor: Tensor, dim: int, index: Tensor, sour
     if (restored := _restored(tensor, index, source)) is None:
         return NotImplemented
     if tensor.requires_grad:  # its gradient is zeros, which DDP tells from none
-        restored = tensor.clone().copy_(restored)
-    return mark(restored, tensor.sharding)
+        restored = tensor.local.clone().copy_(restored)
+    return from_local(restored, tensor.sharding)
 
 
-@rule("gather")
+@collective("gather")
 def gather_tokens(function: Function, tensor: Tensor, dim: int, index: Tensor) -> Any:
     """An order for each sample or head. It runs on all tokens of a share of the features."""
     if not _along_tokens(tensor, dim) or index.dim() != tensor.dim():
         return NotImplemented
     assert isinstance(tensor, Sharded)
     old, cp, features = tensor.sharding, tensor.sharding.cp, tensor.size(-1)
-    same_shape = whole_shape(index) == whole_shape(tensor)
+    same_shape = index.shape == tensor.shape
     if not same_shape or old.dim == tensor.dim() - 1 or not repeats_last(index):
         return NotImplemented
-    order = index[..., :1]
-    order = whole(mark(order, index.sharding)) if isinstance(index, Sharded) else order
-    rows = plain(tensor).movedim(old.dim, -1)  # [..., features, tokens]
+    order = all_gather(index[..., :1])
+    rows = tensor.local.movedim(old.dim, -1)  # [..., features, tokens]
     (columns,) = trade([_as_3d(rows)], [features], cp._handle, cp.rank, old.layout, True)
     own = channel_share(features, cp.rank, cp.size)
     order = _as_3d(order.movedim(old.dim, -1)).expand(-1, own.stop - own.start, -1)
     (moved,) = trade([columns.gather(2, order)], [features], cp._handle, cp.rank, old.layout, False)
-    return mark(moved.view(rows.shape).movedim(-1, old.dim).contiguous(), old)
+    return from_local(moved.view(rows.shape).movedim(-1, old.dim).contiguous(), old)
 
 
-@rule("take_along_dim")
+@decomposition("take_along_dim")
 def take_along_dim(function: Function, tensor: Tensor, indices: Tensor, dim: Any = None) -> Any:
     if not _along_tokens(tensor, dim) or isinstance(indices, Sharded):
         return NotImplemented
     assert isinstance(tensor, Sharded)
     if indices.dim() != tensor.dim() or indices.size(dim) != tensor.sharding.length:
         return NotImplemented
-    shape = torch.broadcast_shapes(indices.shape, whole_shape(tensor))
+    shape = torch.broadcast_shapes(indices.shape, tensor.shape)
     order = torch.where(indices < 0, indices + tensor.sharding.length, indices)
-    return gather_tokens(torch.gather, tensor, dim, order.expand(shape))
+    return (
+        torch.gather(tensor, dim, order.expand(shape)) if shape == tensor.shape else NotImplemented
+    )
 
 
 def _along_tokens(tensor: Tensor, dim: Any) -> bool:
@@ -135,8 +130,13 @@ def _positions(tensor: Sharded) -> Tensor:
 
 def _on_host(index: Tensor) -> Tensor:
     """An order that every layer uses is read from the device once."""
-    if index.is_cpu or isinstance(index, Sharded) or is_dynamo_compiling() or index.is_inference():
-        return whole(index).cpu()
+    if (
+        index.is_cpu
+        or isinstance(index, Sharded)
+        or torch.compiler.is_compiling()
+        or index.is_inference()
+    ):
+        return all_gather(index).cpu()
     version, copy = _host_copies.get(index, (None, None))
     if version != _torch.dispatch.version(index):
         version, copy = _host_copies[index] = _torch.dispatch.version(index), index.cpu()
@@ -148,14 +148,18 @@ def _reordered(tensor: Sharded, order: Tensor) -> Any:
     if len(order) < old.cp.size:
         return NotImplemented
     new = old if len(order) == old.length else old.over(len(order))
-    return mark(_fetch(tensor, order, new), new)
+    return from_local(_fetch(tensor, order, new), new)
 
 
 def _restored(target: Sharded, order: Tensor, source: Any) -> Tensor | None:
     """The target's shard once it is overwritten, if `order` is a permutation of all its tokens."""
-    if is_dynamo_compiling() or not isinstance(source, Sharded) or source.dtype != target.dtype:
+    if (
+        torch.compiler.is_compiling()
+        or not isinstance(source, Sharded)
+        or source.dtype != target.dtype
+    ):
         return None
-    if source.sharding.dim != target.sharding.dim or whole_shape(source) != whole_shape(target):
+    if source.sharding.dim != target.sharding.dim or source.shape != target.shape:
         return None
     positions, inverse = _on_host(order).long().sort()
     is_permutation = torch.equal(positions, _positions(target))
@@ -164,7 +168,7 @@ def _restored(target: Sharded, order: Tensor, source: Any) -> Tensor | None:
 
 def _fetch(tensor: Sharded, order: Tensor, new: Sharding) -> Tensor:
     old = tensor.sharding
-    return fetch_index(plain(tensor), old.cp, old.layout, order, new.layout, old.dim)
+    return fetch_index(tensor.local, old.cp, old.layout, order, new.layout, old.dim)
 
 
 def _as_3d(tensor: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from seqweave.sharded import runs
-from seqweave.sharded.rulebook import Function
-from seqweave.sharded.rules.elementwise import along, pointwise
+from seqweave.sharded.redistribute import name_of
+from seqweave.sharded.rulebook import DeclinedError, Function, collective
+from seqweave.sharded.rules.elementwise import dimensions
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, name_of, resized, whole_shape
+from seqweave.sharded.tensor import Sharded, resized
 
 
 def of_each_rank(own: Tensor, sharding: Sharding) -> Tensor:
@@ -25,62 +26,60 @@ def sum_over_ranks(partial: Tensor, sharding: Sharding) -> Tensor:
     return of_each_rank(partial, sharding).sum(0, dtype=partial.dtype)
 
 
+def across_tokens(tensor: Tensor, dim: Any) -> list[int]:
+    """The dimensions that are reduced. The call is declined unless the tokens' is among them."""
+    dims = list(range(tensor.ndim)) if dim is None else dimensions(dim, tensor.ndim)
+    if not isinstance(tensor, Sharded) or tensor.sharding.dim not in dims or 0 in tensor.shape:
+        raise DeclinedError
+    return dims
+
+
+@collective("sum mean")
 def total(
     function: Function,
     tensor: Sharded,
-    dims: list[int],
     dim: Any = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    divisor: int = 1,
-) -> Any:
-    kind = function(tensor.new_empty(0, 1), 1, dtype=dtype).dtype  # autocast may widen it
+) -> Tensor:
+    dims, local = across_tokens(tensor, dim), tensor.local
+    kind = function(local.new_empty(0, 1), 1, dtype=dtype).dtype  # autocast may widen it
     exact = torch.promote_types(kind, torch.float32) if kind.is_floating_point else kind
-    result = sum_over_ranks(tensor.sum(dims, keepdim, dtype=exact), tensor.sharding)
-    return (result if divisor == 1 else result / divisor).to(kind)
+    local = local if dtype is None else local.to(dtype)
+    result = sum_over_ranks(local.sum(dims, keepdim, dtype=exact), tensor.sharding)
+    if name_of(function) == "mean":
+        result = result / math.prod([tensor.shape[each] for each in dims])
+    return result.to(kind)
 
 
-def mean(function: Function, tensor: Sharded, dims: list[int], *args: Any, **kwargs: Any) -> Any:
-    count = math.prod([whole_shape(tensor)[dim] for dim in dims])
-    return total(function, tensor, dims, *args, **kwargs, divisor=count)
+@collective("all any")
+def truth(function: Function, tensor: Sharded, dim: Any = None, keepdim: bool = False) -> Tensor:
+    dims = across_tokens(tensor, dim)
+    return function(of_each_rank(function(tensor.local, dims, keepdim), tensor.sharding), 0)
 
 
-def truth(
-    function: Function, tensor: Sharded, dims: list[int], dim: Any = None, keepdim: bool = False
-) -> Any:
-    """`all` and `any`."""
-    return function(of_each_rank(function(tensor, dims, keepdim), tensor.sharding), 0)
-
-
-def extreme(
-    function: Function, tensor: Sharded, dims: list[int], dim: Any = None, keepdim: bool = False
-) -> Any:
-    """`amax` and `amin`, whose gradient is shared evenly between the elements that tie."""
+@collective("amax amin")
+def extreme(function: Function, tensor: Sharded, dim: Any = None, keepdim: bool = False) -> Any:
+    """The gradient is shared evenly between the elements that tie."""
+    dims = across_tokens(tensor, dim)
     if not tensor.is_floating_point():
         return NotImplemented
-    sharding, largest = tensor.sharding, "max" in name_of(function)
-    reduce, values = torch.amax if largest else torch.amin, tensor.detach()
+    sharding, local, largest = tensor.sharding, tensor.local, "max" in name_of(function)
+    reduce, values = torch.amax if largest else torch.amin, local.detach()
     if sharding.owned == 0:
-        shape = resized(tensor.shape, sharding.dim, 1)
+        shape = resized(local.shape, sharding.dim, 1)
         values = values.new_full(shape, -math.inf if largest else math.inf)
     result = reduce(of_each_rank(reduce(values, dims, True), sharding), 0)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        ties = tensor == result
+    if local.requires_grad and torch.is_grad_enabled():
+        ties = local == result
         # These carry the gradient, and add nothing: they are zeros, or the result's own infinity.
-        zeros = torch.where(ties, tensor - result.nan_to_num(0, 0, 0), 0).sum(dims, True)
+        zeros = torch.where(ties, local - result.nan_to_num(0, 0, 0), 0).sum(dims, True)
         count = sum_over_ranks(ties.sum(dims, True), sharding).clamp(min=1)
         result = result + sum_over_ranks(zeros, sharding) / count
     return result if keepdim else result.squeeze(tuple(dims))
 
 
-def max_or_min(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """They compare two tensors, reduce along a dimension with indices, or reduce everything."""
-    if "other" in kwargs or (args and isinstance(args[0], Tensor)):
-        return pointwise(function, tensor, *args, **kwargs)
-    if args or kwargs or not isinstance(tensor, Sharded):
-        return _with_indices(function, tensor, *args, **kwargs)
-    return extreme(function, tensor, list(range(tensor.dim())))
-
-
-_with_indices = along(0)
+@collective("max min")
+def extreme_of_all(function: Function, tensor: Sharded) -> Any:
+    return extreme(function, tensor)

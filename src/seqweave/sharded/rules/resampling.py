@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqweave.sharded.rulebook import Function, rule
+from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.stretches import (
     by_stretches,
     locally,
@@ -19,13 +19,13 @@ from seqweave.sharded.rules.stretches import (
     rows_of,
     with_zeros,
 )
-from seqweave.sharded.tensor import Sharded, dispatch, resized
+from seqweave.sharded.tensor import Sharded, resized
 
 _MOST_TAPS = 64  # rows that one result may read
 _LONGEST = 2**22  # float32 tells the positions apart to within half a row
 
 
-@rule("interpolate")
+@collective("interpolate")
 def interpolate(
     function: Function,
     input: Sharded,
@@ -67,7 +67,7 @@ def interpolate(
             lambda rows, a, b: rows_of(resample(rows, factor), old.dim, a % factor, b - a),
         )
 
-    def probe(values: Tensor) -> Tensor:
+    def response(values: Tensor) -> Tensor:
         """What torch makes of these `[count, rows]` values."""
         shape = [1, len(values), *resized([1] * axes, axis, old.length)]
         # Two columns, since with antialiasing torch gets a single one wrong.
@@ -96,11 +96,11 @@ def interpolate(
         exact = torch.promote_types(rows.dtype, torch.float32)
         positions, (low, high) = torch.arange(old.length, device=rows.device), needs(start, stop)
         if nearest:
-            sources = probe(positions[None].to(exact))[0, start:stop].long()
+            sources = response(positions[None].to(exact))[0, start:stop].long()
             return resample(rows.index_select(old.dim, sources - low), 1)
-        # A result reads at most one row of each residue, so a comb shows that row's weight.
+        # Recover the weights from impulse responses: a result reads at most one row of each residue.
         residues = torch.arange(taps, device=rows.device)[:, None]
-        weights = probe((positions % taps == residues).to(exact))[:, start:stop]
+        weights = response((positions % taps == residues).to(exact))[:, start:stop]
         centres = torch.arange(start, stop, device=rows.device).to(exact) * slope + offset
         first = centres.floor().long() - radius
         sources = (first + (residues - first) % taps).clamp(low, high - 1) - low
@@ -126,19 +126,19 @@ def adaptive_average(axes: int) -> Function:
         if sizes[axis] not in (None, 1, old.length):
             if None in sizes or input.dim() != axes + 2:
                 return NotImplemented
-            return interpolate(functional.interpolate, input, sizes, mode="area")
-        kept = [*sizes[:axis], input.size(old.dim) or 1, *sizes[axis + 1 :]]
+            return functional.interpolate(input, sizes, mode="area")
+        kept = [*sizes[:axis], old.owned or 1, *sizes[axis + 1 :]]
         result = locally(input, lambda rows: function(rows, kept))
-        return dispatch(Tensor.mean, result, old.dim, True) if sizes[axis] == 1 else result
+        return result.mean(old.dim, True) if sizes[axis] == 1 else result
 
     return pooled
 
 
 for _axes in (1, 2, 3):
-    rule(f"adaptive_avg_pool{_axes}d")(adaptive_average(_axes))
+    decomposition(f"adaptive_avg_pool{_axes}d")(adaptive_average(_axes))
 
 
-@rule("pixel_shuffle")
+@collective("pixel_shuffle")
 def pixel_shuffle(function: Function, input: Sharded, upscale_factor: int) -> Any:
     old, factor = input.sharding, upscale_factor
     if old.dim == input.dim() - 3 or factor < 1:
@@ -149,7 +149,7 @@ def pixel_shuffle(function: Function, input: Sharded, upscale_factor: int) -> An
     return locally(input, lambda rows: function(rows, factor), new)
 
 
-@rule("pixel_unshuffle")
+@collective("pixel_unshuffle")
 def pixel_unshuffle(function: Function, input: Sharded, downscale_factor: int) -> Any:
     old, factor = input.sharding, downscale_factor
     if old.dim < input.dim() - 3:

@@ -8,12 +8,35 @@ from typing import Any
 from torch import Tensor
 
 from seqweave.sharded import runs
-from seqweave.sharded.rulebook import Function, rule
+from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.stretches import fetch, locally, moved, readable, spans
-from seqweave.sharded.tensor import Sharded, dispatch, mark
+from seqweave.sharded.tensor import Sharded, from_local
 
 
-@rule("pad")
+@decomposition("pad")
+def crop(
+    function: Function,
+    tensor: Sharded,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: float | None = None,
+) -> Any:
+    """Negative padding of the tokens is a slice."""
+    sizes, at, before, after = _padding(tensor, pad)
+    start, count = max(-before, 0), tensor.sharding.length + min(before, 0) + min(after, 0)
+    if min(before, after) >= 0 or mode != "constant" or count <= 0:
+        return NotImplemented
+    sizes[at : at + 2] = max(before, 0), max(after, 0)
+    return function(tensor.narrow(tensor.sharding.dim, start, count), sizes, mode, value)
+
+
+def _padding(tensor: Sharded, pad: Sequence[int]) -> tuple[list[int], int, int, int]:
+    """The sizes, the place of the tokens' among them, and those two."""
+    sizes, at = list(pad), 2 * (tensor.ndim - 1 - tensor.sharding.dim)
+    return sizes, at, *(sizes[at : at + 2] if at + 1 < len(sizes) else (0, 0))  # type: ignore[return-value]
+
+
+@collective("pad")
 def pad(
     function: Function,
     tensor: Sharded,
@@ -22,18 +45,9 @@ def pad(
     value: float | None = None,
 ) -> Any:
     """New rows go to the owners of the first and the last one."""
-    old, sizes = tensor.sharding, list(pad)
-    at = 2 * (tensor.dim() - 1 - old.dim)
-    before, after = sizes[at : at + 2] if at + 1 < len(sizes) else (0, 0)
-    if min(before, after) < 0:
-        cut = max(-before, 0), old.length + min(before, 0) + min(after, 0)
-        if mode != "constant" or cut[1] <= 0:
-            return NotImplemented
-        sizes[at : at + 2] = max(before, 0), max(after, 0)
-        return dispatch(
-            function, dispatch(Tensor.narrow, tensor, old.dim, *cut), sizes, mode, value
-        )
-
+    old, (sizes, at, before, after) = tensor.sharding, _padding(tensor, pad)
+    if min(before, after) < 0 or (mode != "constant" and min(sizes) < 0):
+        return NotImplemented
     if before == after == 0:
         result = locally(tensor, lambda rows: function(rows, sizes, mode, value))
         result.padded = getattr(tensor, "padded", 0)
@@ -52,7 +66,7 @@ def pad(
             front, back = (before, 0, -1), (end - 2, end - 2 - after, -1)
         ranges = [(first, *front), *[(*span, 1) for span in spans(old)], (last, *back)]
         sizes[at : at + 2] = 0, 0
-        widened = mark(fetch(tensor, ranges), new)
+        widened: Any = from_local(fetch(tensor, ranges), new)
         result = locally(widened, lambda rows: function(rows, sizes, mode, value))
     else:
         return NotImplemented
@@ -60,7 +74,7 @@ def pad(
     return result
 
 
-@rule("roll")
+@collective("roll")
 def roll(function: Function, tensor: Sharded, shifts: Any, dims: Any = ()) -> Any:
     """Rows keep their owners and get new positions, so nothing travels."""
     old = tensor.sharding
@@ -71,17 +85,17 @@ def roll(function: Function, tensor: Sharded, shifts: Any, dims: Any = ()) -> An
     cut = -shifts[along[0]] % old.length
     head, tail = runs.cut(readable(old), 0, cut), runs.cut(readable(old), cut, old.length)
     shifts[along[0]] = runs.owned(tail, old.cp.rank)
-    return mark(function(tensor, shifts, dims), old.over(runs.join(tail + head)))
+    return from_local(function(tensor.local, shifts, dims), old.over(runs.join(tail + head)))
 
 
-@rule("flip")
+@collective("flip")
 def flip(function: Function, tensor: Sharded, *args: Any, dims: Any = ()) -> Any:
     old, dims = tensor.sharding, [dim for each in (*args, dims) for dim in _listed(each)]
     along = old.dim in dims or old.dim - tensor.dim() in dims
-    return mark(function(tensor, dims), old.over(readable(old)[::-1]) if along else old)
+    return from_local(function(tensor.local, dims), old.over(readable(old)[::-1]) if along else old)
 
 
-@rule("repeat_interleave")
+@collective("repeat_interleave")
 def repeat_interleave(
     function: Function,
     tensor: Tensor,
@@ -96,30 +110,9 @@ def repeat_interleave(
     length = old.length * repeats
     if dim not in (old.dim, old.dim - tensor.dim()) or output_size not in (None, length):
         return NotImplemented
-    return mark(function(tensor, repeats, dim), moved(old, length, lambda n: n * repeats))
-
-
-@rule("__getitem__")
-def every_nth(function: Function, tensor: Tensor, index: Any) -> Any:
-    """A slice with a step. It must stay a view, which it can where a rank holds one run."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    if not isinstance(tensor, Sharded) or not all(n is ... or type(n) is slice for n in items):
-        return NotImplemented
-    old = tensor.sharding
-    at = old.dim
-    if ... in items and items.index(...) <= at:
-        at -= tensor.dim() - len(items)
-        at = at if at > items.index(...) else len(items)
-    if at >= len(items) or (step := items[at].step) is None or step <= 1:
-        return NotImplemented
-    start, stop, _ = items[at].indices(old.length)
-    if stop <= start or len({rank for rank, _ in readable(old)}) < len(readable(old)):
-        return NotImplemented
-    new = moved(old, -((start - stop) // step), lambda n: -((start - n) // step))
-    first = sum(a for rank, a, _ in spans(new) if rank == old.cp.rank) * step + start
-    offset = first - sum(a for rank, a, _ in spans(old) if rank == old.cp.rank)
-    items[at] = slice(offset, offset + new.owned * step, step)
-    return mark(tensor[tuple(items)], new)
+    return from_local(
+        function(tensor.local, repeats, dim), moved(old, length, lambda n: n * repeats)
+    )
 
 
 def _listed(value: Any) -> list[Any]:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from seqweave.halo import fetch_ranges
 from seqweave.sharded import runs
+from seqweave.sharded.rulebook import DeclinedError
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, mark, plain, resized
+from seqweave.sharded.tensor import Sharded, from_local, resized
 
 
 def spans(sharding: Sharding) -> list[tuple[int, int, int]]:
@@ -25,7 +26,7 @@ def spans(sharding: Sharding) -> list[tuple[int, int, int]]:
 
 def readable(sharding: Sharding) -> runs.Runs:
     if (found := sharding.runs) is None:
-        raise TypeError  # which declines the call: the compiler cannot read this layout
+        raise DeclinedError  # a graph cannot read this layout
     return found
 
 
@@ -55,8 +56,8 @@ def fetch(tensor: Sharded, ranges: Sequence[tuple[int, int, int, int]]) -> Tenso
     """`fetch_ranges`, with no call where every rank asks for just what it has."""
     old = tensor.sharding
     if list(ranges) == [(*span, 1) for span in spans(old)]:
-        return tensor
-    return fetch_ranges(plain(tensor), old.cp, old.layout, ranges, old.dim)
+        return tensor.local
+    return fetch_ranges(tensor.local, old.cp, old.layout, ranges, old.dim)
 
 
 def by_stretches(
@@ -64,7 +65,7 @@ def by_stretches(
     new: Sharding,
     needs: Callable[[int, int], tuple[int, int]],
     compute: Callable[[Tensor, int, int], Tensor],
-) -> Sharded:
+) -> Tensor:
     """Give a result with the sharding `new`.
 
     Its rows `start` to `stop` are `compute(rows, start, stop)`, from the operand's rows in the
@@ -75,21 +76,21 @@ def by_stretches(
     own = [(start, stop) for owner, start, stop in spans(new) if owner == rank]
     if not own:
         low, high = needs(0, 1)
-        return mark(compute(with_zeros(rows, dim, high - low), 0, 1).narrow(dim, 0, 0), new)
+        return from_local(compute(with_zeros(rows, dim, high - low), 0, 1).narrow(dim, 0, 0), new)
     if len(own) == 1:
-        return mark(compute(rows, *own[0]), new)
+        return from_local(compute(rows, *own[0]), new)
     stretches = rows.split([high - low for low, high in [needs(*span) for span in own]], dim)
     parts = [compute(each, *span) for each, span in zip(stretches, own, strict=True)]
-    return mark(torch.cat(parts, dim), new)
+    return from_local(torch.cat(parts, dim), new)
 
 
 def locally(tensor: Sharded, compute: Callable[[Tensor], Any], new: Sharding | None = None) -> Any:
     """For an operation that reads no other rank's rows, but may refuse an empty shard."""
     new = new or tensor.sharding
-    if new.owned:
-        return mark(compute(tensor), new)
+    if new.owned and tensor.sharding.owned:
+        return from_local(compute(tensor.local), new)
     least = -(-tensor.sharding.length // new.length)
-    return mark(compute(with_zeros(tensor, new.dim, least)).narrow(new.dim, 0, 0), new)
+    return from_local(compute(with_zeros(tensor.local, new.dim, least)).narrow(new.dim, 0, 0), new)
 
 
 def with_zeros(rows: Tensor, dim: int, count: int) -> Tensor:
@@ -98,7 +99,7 @@ def with_zeros(rows: Tensor, dim: int, count: int) -> Tensor:
 
 
 def rows_of(tensor: Tensor, dim: int, start: int, count: int) -> Tensor:
-    """Dense as the whole result is, so that every view of that is a view of these too."""
+    """A copy, which does not keep the other rows alive."""
     return tensor if count == tensor.size(dim) else tensor.narrow(dim, start, count).clone()
 
 
@@ -106,5 +107,5 @@ def per_axis(value: Any, axes: int) -> list[Any]:
     """One value for each spatial dimension, from any of torch's spellings."""
     values = list(value) if isinstance(value, (list, tuple)) else [value]
     if len(values) not in (1, axes):
-        raise TypeError  # torch will judge it
+        raise DeclinedError  # torch will judge it
     return values * (axes // len(values))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from seqweave.halo import halo
-from seqweave.sharded.rulebook import Function, rule
+from seqweave.sharded.rulebook import Function, collective
 from seqweave.sharded.rules.stretches import (
     by_stretches,
     fetch,
@@ -28,12 +28,12 @@ from seqweave.sharded.rules.stretches import (
     spans,
 )
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, mark, plain
+from seqweave.sharded.tensor import Sharded, from_local
 
 _TALL = 24
 
 
-@rule("conv1d conv2d conv3d")
+@collective("conv1d conv2d conv3d")
 def convolution(
     function: Function,
     input: Tensor,
@@ -49,7 +49,9 @@ def convolution(
     old, axes = input.sharding, weight.dim() - 2
     axis = old.dim - (input.dim() - axes)
     if axis < 0:
-        return mark(function(input, weight, bias, stride, padding, dilation, groups), old)
+        return from_local(
+            function(input.local, weight, bias, stride, padding, dilation, groups), old
+        )
     steps, gaps = per_axis(stride, axes), per_axis(dilation, axes)
     reaches = [gap * (size - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
     if padding == "same" and {*steps} == {1}:
@@ -84,17 +86,19 @@ def convolution(
             for edge in (start, stop - pad)
         ]
         edges = fetch(input, strips).chunk(2, old.dim)
-        result = function(input, weight, bias, stride, padding, dilation, groups)
+        result = function(input.local, weight, bias, stride, padding, dilation, groups)
         for at, rows in zip((0, old.owned - pad), edges, strict=True):
             result.narrow(old.dim, at, pad).copy_(compute(rows, 0, 0))
-        return mark(result, old)
+        return from_local(result, old)
     if old.runs is None and step == 1 and length == old.length:
         window = {"layout": old.layout, "before": pad, "after": reach - pad, "dim": old.dim}
-        return mark(halo(lambda rows: compute(rows, 0, 0), plain(input), cp=old.cp, **window), old)
+        return from_local(
+            halo(lambda rows: compute(rows, 0, 0), input.local, cp=old.cp, **window), old
+        )
     return by_stretches(input, _strided(input, length, step, reach, pad), needs, compute)
 
 
-@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
+@collective("conv_transpose1d conv_transpose2d conv_transpose3d")
 def transposed_convolution(
     function: Function,
     input: Tensor,
@@ -113,7 +117,7 @@ def transposed_convolution(
     axis = old.dim - (input.dim() - axes)
     if axis < 0:
         options = stride, padding, output_padding, groups, dilation
-        return mark(function(input, weight, bias, *options), old)
+        return from_local(function(input.local, weight, bias, *options), old)
     steps, pads, extra, gaps = (
         per_axis(each, axes) for each in (stride, padding, output_padding, dilation)
     )
@@ -204,5 +208,5 @@ def pooling(axes: int, maximum: bool) -> Function:
 
 
 for _axes in (1, 2, 3):
-    rule(f"avg_pool{_axes}d")(pooling(_axes, maximum=False))
-    rule(f"max_pool{_axes}d")(pooling(_axes, maximum=True))
+    collective(f"avg_pool{_axes}d")(pooling(_axes, maximum=False))
+    collective(f"max_pool{_axes}d")(pooling(_axes, maximum=True))

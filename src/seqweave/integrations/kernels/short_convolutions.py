@@ -1,16 +1,25 @@
-"""The causal depthwise convolution in front of a recurrence: the host's own, on widened runs."""
+"""The causal depthwise convolution in front of a recurrence: the library's own, on widened runs."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqweave.halo import fetch_ranges, trim, widen, widened_positions
-from seqweave.sharded.rulebook import Function, host_rule
+from seqweave.sharded.library_functions import kernel_rule
+from seqweave.sharded.redistribute import align, full_tensors
+from seqweave.sharded.rulebook import Function, decomposition
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, align, mark, plain
+from seqweave.sharded.tensor import Sharded, from_local, to_local
+
+
+def sibling(function: Function, *names: str) -> Function:
+    """The first of these that the function's own file has."""
+    module = sys.modules[function.__module__]
+    return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
 def sharding_along(tensor: object, dim: int) -> Sharding | None:
@@ -18,7 +27,7 @@ def sharding_along(tensor: object, dim: int) -> Sharding | None:
     return tensor.sharding if isinstance(tensor, Sharded) and tensor.sharding.dim == dim else None
 
 
-@host_rule("transformers:causal_conv1d_fn", "causal_conv1d:causal_conv1d_fn")
+@kernel_rule("transformers:causal_conv1d_fn", "causal_conv1d:causal_conv1d_fn", tokens=("x", 2))
 def causal_conv1d(
     function: Function,
     x: Tensor,  # [batch, channels, tokens]
@@ -45,7 +54,7 @@ def causal_conv1d(
     return out, final if final_states_out is None else final_states_out.copy_(final)
 
 
-@host_rule("transformers:causal_conv1d_forward")
+@decomposition("transformers:causal_conv1d_forward")
 def cached_causal_conv1d(
     function: Function,
     conv1d: torch.nn.Conv1d,
@@ -54,8 +63,6 @@ def cached_causal_conv1d(
     layer_idx: int,
     activation: str | None = None,
     state_idx: int = 0,
-    *,
-    seq_idx: Tensor | None = None,
     **options: Any,
 ) -> Any:
     """The cache gets the last rows, whole, so that decoding needs no other rank."""
@@ -63,16 +70,16 @@ def cached_causal_conv1d(
     # A cache that can roll back keeps every row. The function's own body hands it the shards.
     if not sharding or cache is None or cache.is_recording_past(layer_idx):
         return NotImplemented
-    width = conv1d.kernel_size[0]
+    width, weight = conv1d.kernel_size[0], conv1d.weight.squeeze(1)
     state = cache.get_conv_state(layer_idx, state_idx=state_idx)
-    widened, packing = _widen(function, x, sharding, width - 1, seq_idx, state)
-    out = function(conv1d, widened, None, layer_idx, activation=activation, **packing, **options)
+    convolve = sibling(function, "causal_conv1d_fn")
+    out = convolve(x, weight, conv1d.bias, activation=activation, initial_states=state, **options)
 
-    last = _last_rows(x, sharding, width)
+    last = full_tensors(x[..., -width:])
     cache.update_conv_state(last, layer_idx, state_idx=state_idx, conv_kernel_size=width)
     if state_idx == 0:  # the cache counts the tokens that it is shown
         cache.layers[layer_idx].cumulative_length_linear.add_(sharding.length - last.size(2))
-    return _trim(out, sharding, width - 1)
+    return out
 
 
 def _widen(
@@ -90,9 +97,9 @@ def _widen(
     cp, layout = sharding.cp, sharding.layout
     # The fused kernel takes `seq_idx` only with channels last, and those only in multiples of 8.
     if x.size(1) % 8:
-        widened = widen(plain(x), cp, layout, reach, 0, 2)
+        widened = widen(to_local(x), cp, layout, reach, 0, 2)
     else:
-        widened = widen(plain(x).mT, cp, layout, reach, 0, 1).mT
+        widened = widen(to_local(x).mT, cp, layout, reach, 0, 1).mT
     if seq_idx is None and state is None:
         return widened, {}
     positions = widened_positions(widened, cp, layout, reach, 0, 2)
@@ -107,11 +114,11 @@ def _widen(
 
 def _trim(out: Tensor, sharding: Sharding, reach: int) -> Tensor:
     windows = out.mT[:, reach:]
-    return mark(trim(windows, sharding.cp, sharding.layout, reach, 1).mT, sharding)
+    return from_local(trim(windows, sharding.cp, sharding.layout, reach, 1).mT, sharding)
 
 
 def _last_rows(x: Tensor, sharding: Sharding, count: int) -> Tensor:
     """On every rank. Fewer, if the sequence is shorter."""
     cp, length = sharding.cp, sharding.length
     ranges = [(rank, max(length - count, 0), length, 1) for rank in range(cp.size)]
-    return fetch_ranges(plain(x), cp, sharding.layout, ranges, 2)
+    return fetch_ranges(to_local(x), cp, sharding.layout, ranges, 2)

@@ -116,15 +116,9 @@ def override(
 ) -> None:
     """Make a method of one object call `wrapper(module, method, *bound, ...)`.
 
-    Unlike a hook, it also sees direct calls of `forward`. The signature stays, as hosts read it.
+    Unlike a hook, it also sees direct calls of `forward`. The signature stays, as libraries read it.
     """
     undo.callback(_Override(module, name, wrapper, bound).remove)
-
-
-def rewrap(module: Any, old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Give an override another wrapper."""
-    for each in vars(module)[OVERRIDES]:
-        each.wrapper = new if each.wrapper is old else each.wrapper
 
 
 class _Override:

@@ -1,29 +1,22 @@
 """Kernels that fuse a whole Mamba layer, taken apart into a convolution and a scan.
 
-The parts are the kernels that the fused one's own module has. A host's unfused path will not do:
+The parts are the kernels that the fused one's own module has. A library's unfused path will not do:
 transformers' masks padding once more, and in some models normalises over other groups.
 """
 
 from __future__ import annotations
 
 import math
-import sys
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from seqweave.sharded.rulebook import Function, host_rule
-from seqweave.sharded.rules.recurrences import mamba2_scan, selective_scan
-from seqweave.sharded.rules.short_convolutions import causal_conv1d, sharding_along
-from seqweave.sharded.tensor import mark, plain
-
-
-def _sibling(function: Function, *names: str) -> Function:
-    original = function.args[0] if isinstance(function, partial) else function
-    module = sys.modules[original.__module__]
-    return next(getattr(module, name) for name in names if hasattr(module, name))
+from seqweave.integrations.kernels.recurrences import mamba2_scan, selective_scan
+from seqweave.integrations.kernels.short_convolutions import causal_conv1d, sharding_along, sibling
+from seqweave.sharded.library_functions import kernel_rule
+from seqweave.sharded.rulebook import Function
+from seqweave.sharded.tensor import from_local, to_local
 
 
 def _is_placeholder(function: Function, like: Tensor) -> bool:
@@ -32,13 +25,15 @@ def _is_placeholder(function: Function, like: Tensor) -> bool:
     A kernel refuses a tensor of one dimension before it launches anything.
     """
     try:
-        return function(*[like.new_empty(0)] * 8) is None
+        return function(*[to_local(like).new_empty(0)] * 8) is None
     except Exception:
         return False
 
 
-@host_rule(
-    "transformers:mamba2_split_conv1d_scan_combined", "mamba_ssm:mamba_split_conv1d_scan_combined"
+@kernel_rule(
+    "transformers:mamba2_split_conv1d_scan_combined",
+    "mamba_ssm:mamba_split_conv1d_scan_combined",
+    tokens=("zxbcdt", 1),
 )
 def mamba2_layer(
     function: Function,
@@ -70,18 +65,20 @@ def mamba2_layer(
     width = heads * (headdim or D.size(1))
     if zxbcdt.size(2) != width + convolved + heads:  # an MLP's channels ride along
         return NotImplemented
-    z, xBC, dt = plain(zxbcdt).split([width, convolved, heads], 2)
+    z, xBC, dt = to_local(zxbcdt).split([width, convolved, heads], 2)
     xBC = causal_conv1d(
-        _sibling(function, "causal_conv1d_fn"),
-        *(mark(xBC.mT, sharding.at(2)), conv1d_weight, conv1d_bias),
+        sibling(function, "causal_conv1d_fn"),
+        *(from_local(xBC.mT, sharding.at(2)), conv1d_weight, conv1d_bias),
         seq_idx=seq_idx,
         activation=activation,
     )
-    x, BC = plain(xBC).mT.split([width, convolved - width], 2)
+    x, BC = to_local(xBC).mT.split([width, convolved - width], 2)
     B, C = BC.unflatten(2, (2, ngroups, (convolved - width) // (2 * ngroups))).unbind(2)
-    x, dt, B, C = (mark(t, sharding) for t in (x.unflatten(2, (heads, width // heads)), dt, B, C))
+    x, dt, B, C = (
+        from_local(t, sharding) for t in (x.unflatten(2, (heads, width // heads)), dt, B, C)
+    )
     result = mamba2_scan(
-        _sibling(function, "mamba2_chunk_scan", "mamba_chunk_scan_combined"),
+        sibling(function, "mamba2_chunk_scan", "mamba_chunk_scan_combined"),
         *(x, dt, A, B, C, chunk_size, D),
         dt_bias=dt_bias,
         initial_states=initial_states,
@@ -90,7 +87,10 @@ def mamba2_layer(
         dt_limit=dt_limit,
         return_final_states=return_final_states,
     )
-    out, gate = plain(result[0] if return_final_states else result).flatten(2), functional.silu(z)
+    out, gate = (
+        to_local(result[0] if return_final_states else result).flatten(2),
+        functional.silu(z),
+    )
     if rmsnorm_weight is None:
         out = out * gate
     else:
@@ -99,10 +99,12 @@ def mamba2_layer(
         out = ((normed * gate if norm_before_gate else normed) * rmsnorm_weight).to(z.dtype)
     if outproj_weight is not None:
         out = functional.linear(out, outproj_weight, outproj_bias)
-    return (mark(out, sharding), result[1]) if return_final_states else mark(out, sharding)
+    return (
+        (from_local(out, sharding), result[1]) if return_final_states else from_local(out, sharding)
+    )
 
 
-@host_rule("transformers:mamba_inner_fn", "mamba_ssm:mamba_inner_fn")
+@kernel_rule("transformers:mamba_inner_fn", "mamba_ssm:mamba_inner_fn", tokens=("xz", 2))
 def mamba_layer(
     function: Function,
     xz: Tensor,  # [batch, x and z side by side, tokens]
@@ -124,14 +126,14 @@ def mamba_layer(
         return NotImplemented
     if B is not None or C is not None or A.is_complex() or A.size(0) < sharding.cp.size:
         return NotImplemented
-    x, z = (mark(each, sharding) for each in plain(xz).chunk(2, 1))
-    convolution = _sibling(function, "causal_conv1d_fn")
+    x, z = (from_local(each, sharding) for each in to_local(xz).chunk(2, 1))
+    convolution = sibling(function, "causal_conv1d_fn")
     x = causal_conv1d(convolution, x, conv1d_weight.squeeze(1), conv1d_bias, activation="silu")
     sizes = [delta_proj_weight.size(1), A.size(1), A.size(1)]
-    low_rank, B, C = functional.linear(plain(x).mT, x_proj_weight).split(sizes, 2)
+    low_rank, B, C = functional.linear(to_local(x).mT, x_proj_weight).split(sizes, 2)
     delta = functional.linear(low_rank, delta_proj_weight)
-    delta, B, C = (mark(each.mT, sharding) for each in (delta, B, C))
-    kernel = _sibling(function, "mamba_selective_scan", "selective_scan_fn")
-    out = plain(selective_scan(kernel, x, delta, A, B, C, D, z, delta_bias, delta_softplus)).mT
+    delta, B, C = (from_local(each.mT, sharding) for each in (delta, B, C))
+    kernel = sibling(function, "mamba_selective_scan", "selective_scan_fn")
+    out = to_local(selective_scan(kernel, x, delta, A, B, C, D, z, delta_bias, delta_softplus)).mT
     bias = None if out_proj_bias is None else out_proj_bias.to(out.dtype)
-    return mark(functional.linear(out, out_proj_weight, bias), sharding.at(1))
+    return from_local(functional.linear(out, out_proj_weight, bias), sharding.at(1))

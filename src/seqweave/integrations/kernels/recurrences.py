@@ -1,4 +1,4 @@
-"""Linear recurrences: the hosts' own kernels, in a scan or after a trade of tokens for channels."""
+"""Linear recurrences: each library's own kernel, in a scan or after a trade of tokens for channels."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqweave.integrations.kernels.short_convolutions import sharding_along
 from seqweave.layouts.layout import Layout
 from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.scan import scan
-from seqweave.sharded.rulebook import Function, host_rule, rule
-from seqweave.sharded.rules.short_convolutions import sharding_along
+from seqweave.sharded.library_functions import kernel_rule
+from seqweave.sharded.redistribute import align
+from seqweave.sharded.rulebook import Function, collective
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import align, mark, plain
+from seqweave.sharded.tensor import from_local
 
 # transformers hands a forward's keywords to every kernel. These change with each batch.
 _PER_BATCH = "max_length_q", "max_length_k", "num_items_in_batch"
 
 
 def _shards(function: Function, sharding: Sharding, *tensors: Tensor) -> list[Tensor]:
-    return [plain(align(tensor, sharding, function)) for tensor in tensors]
+    return [align(tensor, sharding, function) for tensor in tensors]
 
 
 def _given(**tensors: Tensor | None) -> dict[str, Tensor]:
@@ -39,7 +41,7 @@ def _settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@rule(scan)
+@collective(scan)
 def any_scan(
     function: Function,
     kernel: Function,
@@ -62,14 +64,15 @@ def any_scan(
         (log_decay,) = _shards(function, sharding, log_decay)
     keywords.update(cp=sharding.cp, layout=sharding.layout, log_decay=log_decay)
     out, final = scan(kernel, *tokens, **keywords)
-    return mark(out, sharding), final
+    return from_local(out, sharding), final
 
 
-@host_rule(
+@kernel_rule(
     "transformers:torch_chunk_gated_delta_rule",
     "transformers:chunk_kimi_delta_attention",
     "fla:chunk_gated_delta_rule",
     "fla:chunk_kda",
+    tokens=("v", 1),
 )
 def delta_rule(
     function: Function,
@@ -108,7 +111,9 @@ def delta_rule(
     return out, final.mT.contiguous() if transposed and final is not None else final
 
 
-@host_rule("transformers:mamba2_chunk_scan", "mamba_ssm:mamba_chunk_scan_combined")
+@kernel_rule(
+    "transformers:mamba2_chunk_scan", "mamba_ssm:mamba_chunk_scan_combined", tokens=("x", 1)
+)
 def mamba2_scan(
     function: Function,
     x: Tensor,  # [batch, tokens, heads, head size], like z
@@ -149,13 +154,17 @@ def mamba2_scan(
         output_final_state=return_final_states,
         log_decay=log_decay,
         parameters=_given(A=A, D=D),
-        host=function,
+        library_kernel=function,
         chunk_size=chunk_size,
         **_settings(keywords),
     )
     if z is not None:
         out = out * functional.silu(_shards(function, sharding, z)[0])
-    return mark(out, sharding) if final is None else (mark(out, sharding), final.mT.contiguous())
+    return (
+        from_local(out, sharding)
+        if final is None
+        else (from_local(out, sharding), final.mT.contiguous())
+    )
 
 
 def _mamba2_kernel(
@@ -168,16 +177,16 @@ def _mamba2_kernel(
     A: Tensor,
     initial_state: Tensor | None,
     output_final_state: bool,
-    host: Function,
+    library_kernel: Function,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The host's kernel, called as `scan` calls one."""
+    """The library's kernel, called as `scan` calls one."""
     if resets is not None:
         # The kernel gives the initial state to the document that is numbered 0.
         options["seq_idx"] = resets.cumsum(1, dtype=torch.int32) - resets[:, :1].int()
         if initial_state is not None:
             initial_state = initial_state.masked_fill(resets[:, 0, None, None, None], 0)
-    result = host(
+    result = library_kernel(
         *(x, dt, A, B, C),
         initial_states=None if initial_state is None else initial_state.mT.contiguous(),
         return_final_states=output_final_state,
@@ -187,7 +196,7 @@ def _mamba2_kernel(
     return (result[0], result[1].mT) if output_final_state else (result, None)
 
 
-@host_rule("transformers:mamba_selective_scan", "mamba_ssm:selective_scan_fn")
+@kernel_rule("transformers:mamba_selective_scan", "mamba_ssm:selective_scan_fn", tokens=("u", 2))
 def selective_scan(
     function: Function,
     u: Tensor,  # [batch, channels, tokens], like delta and z
@@ -229,9 +238,9 @@ def selective_scan(
     if z is not None:  # the gate need not travel
         out = out * functional.silu(_shards(function, sharding, z)[0])
     if not return_last_state:
-        return mark(out, sharding)
+        return from_local(out, sharding)
     # Likewise each rank's share of the last state is a copy.
     copies = Layout.contiguous(cp.size * A.size(1), cp.size)
     states = [result[1].repeat(1, 1, cp.size)]
     (last,) = trade(states, [channels], cp._handle, cp.rank, copies, to_channels=False)
-    return mark(out, sharding), last
+    return from_local(out, sharding), last

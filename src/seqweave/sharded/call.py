@@ -1,0 +1,54 @@
+"""What belongs to one call of a model. A checkpoint keeps it, and its replay gets it back."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+
+from seqweave import scope
+
+# To declare code that has no name of its own. A warning puts the running module's class in.
+DECLARE_MODULE = "seqweave.token_wise({module})"
+
+
+class Gathering(NamedTuple):
+    """Why the whole sequence was gathered. For opaque code, `declaration` would avoid it."""
+
+    operation: str
+    declaration: str = ""
+
+    def warning(self, layer: str, module: str) -> str:
+        where = f" in {layer}" if layer else ""
+        text = f"seqweave gathers the whole sequence for {self.operation}{where}, so the ranks"
+        advice = f"; if it treats each token alone, write {self.declaration.format(module=module)}"
+        return f"{text} repeat that work{advice if self.declaration else ''}"
+
+
+def _warn_of_opaque_code(gathering: Gathering) -> None:
+    if gathering.declaration:
+        warnings.warn(gathering.warning("", "its module"), stacklevel=1)
+
+
+class Call(NamedTuple):
+    on_gather: Callable[[Gathering], None] = _warn_of_opaque_code
+    averaged: Container[int] = ()  # the ids of the parameters whose gradients DDP will average
+    is_parallel: bool = False  # False between calls
+    hints: Any = None  # an integration's
+
+
+current = scope.PerThread(Call())
+
+
+@contextlib.contextmanager
+def entered(call: Call) -> Iterator[None]:
+    outer, current.cell.value = current.cell.value, call
+    try:
+        yield
+    finally:
+        current.cell.value = outer
+
+
+def report_gather(operation: str, declaration: str = "") -> None:
+    current.cell.value.on_gather(Gathering(operation, declaration))

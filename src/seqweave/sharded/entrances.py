@@ -1,0 +1,87 @@
+"""Where a model's tensors become sharded, and whole again. These are markers, so a graph has them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqweave.layouts.layout import Layout
+from seqweave.markers import marker
+from seqweave.sharded import aliases, gradients
+from seqweave.sharded.graph_pass import ranks_named
+from seqweave.sharded.lazy import Lazy
+from seqweave.sharded.redistribute import full_tensor, shard
+from seqweave.sharded.sharding import Sharding
+from seqweave.sharded.tensor import Sharded, Wrapper
+
+_UNEVEN = 1.25  # times an even share, from which a gather is worth its cost
+
+
+def _same_shape(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+def encoded(layout: Layout | int) -> Any:
+    """A layout, or a length that is split evenly, as a marker takes it."""
+    if isinstance(layout, Layout) and torch.compiler.is_dynamo_compiling():
+        return layout.length, layout.sizes, layout.spec, layout.data
+    return layout
+
+
+def sharding_of(ranks: str, layout: Any, dim: int) -> Sharding:
+    if isinstance(layout, (tuple, list)):
+        layout = Layout(layout[0], tuple(layout[1]), layout[2], tuple(layout[3]))
+    return ranks_named(ranks).owners(layout).at(dim)
+
+
+@marker(_same_shape)
+def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = False) -> Tensor:
+    """A sharded tensor that stands for this one, writes and all."""
+    if isinstance(tensor, Lazy) or (isinstance(tensor, Sharded) and not rebalance):
+        return tensor
+    if isinstance(tensor, Sharded) and not _is_lopsided(tensor, dim):
+        return tensor
+    source = tensor.unwrapped() if isinstance(tensor, aliases.Gathered) else tensor
+    aliases.pull(source)
+    sharding = sharding_of(ranks, layout, dim)
+    copy = shard(full_tensor(source) if isinstance(source, Sharded) else source, sharding)
+    aliases.link(aliases.Link(source, copy, weak=not aliases.links_of(source)), copy)
+    if not (owner := sharding.owners.ranks).in_graph:
+        owner.longest = max(owner.longest, sharding.length)
+    return copy
+
+
+def _is_lopsided(tensor: Sharded, dim: int) -> bool:
+    """A reshape may have left few ranks with all the tokens, as when each holds a frame."""
+    owners = tensor.sharding.owners
+    if owners.ranks.in_graph or owners.is_as_hinted():
+        return False
+    even = math.ceil(tensor.size(dim) / owners.cp.size) / tensor.size(dim)
+    return max(owners.counts) / owners.length >= _UNEVEN * even
+
+
+@marker(_same_shape)
+def leave(tensor: Tensor, ranks: str, keep_shards: bool = False) -> Tensor:
+    """An ordinary tensor. The ranks' losses may differ, so backward takes their mean."""
+    while isinstance(tensor, Wrapper) and not isinstance(tensor, Sharded):
+        tensor = tensor.unwrapped()
+    aliases.pull(tensor)
+    if keep_shards or getattr(tensor, "is_model_output", False):
+        return tensor
+    if isinstance(tensor, Sharded):
+        tensor = full_tensor(tensor, average=True)
+    elif tensor.grad_fn is not None:
+        tensor = gradients.averaged(tensor, ranks_named(ranks).cp)
+    if tensor.grad_fn is not None:
+        tensor.is_model_output = True  # type: ignore[attr-defined]
+    return tensor
+
+
+@marker(_same_shape)
+def gathered(tensor: Tensor) -> Tensor:
+    """For the rest of the model, with no report."""
+    aliases.pull(tensor)
+    return full_tensor(tensor) if isinstance(tensor, Sharded) else tensor

@@ -1,0 +1,123 @@
+"""Wrappers as a graph sees them: a form, on which it specialises, and numbers and plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.encoding import target_of
+from seqweave.layouts.layout import Layout
+from seqweave.masks.mask import Mask
+from seqweave.sharded.aliases import Gathered
+from seqweave.sharded.lazy import Contents, Lazy
+from seqweave.sharded.sharding import Owners, Part, Ranks
+from seqweave.sharded.tensor import Sharded, Wrapper, from_local, resized, spec_of, to_local, wrap
+
+_FEW_RUNS = 32  # more are part of the form
+
+
+class Flat(NamedTuple):
+    form: tuple[Any, ...]
+    numbers: tuple[int, ...]
+    tensors: tuple[Tensor, ...]
+
+
+def owners_of(tensor: Wrapper) -> Owners | None:
+    if isinstance(tensor, Sharded):
+        return tensor.spec.sharding.owners
+    sharding = tensor.contents.sharding if isinstance(tensor, Lazy) else None
+    return None if sharding is None else sharding.owners
+
+
+def flatten(tensor: Wrapper) -> Flat:
+    """Without its owners. The numbers are its shape and its strides."""
+    if isinstance(tensor, Sharded):
+        spec = tensor.spec
+        form = Sharded, spec.sharding.dim, int(bool(spec.offset != 0))
+        return Flat(form, (*spec.shape, *spec.strides), (tensor.local,))
+    numbers = *tensor.shape, *tensor.stride()
+    if isinstance(tensor, Gathered):
+        return Flat((Gathered,), numbers, (tensor.value,))
+    assert isinstance(tensor, Lazy)
+    contents, mask = tensor.contents, tensor.structure
+    dim = None if contents.sharding is None else contents.sharding.dim
+    spec, data = ("", ()) if mask is None else (mask.spec, mask.data)
+    tensors = tensor.example, contents.handle, *data
+    return Flat((Lazy, dim, spec, contents.has_blind_rows), numbers, tensors)
+
+
+def unflatten(flat: Flat, owners: Owners | None) -> Tensor:
+    (kind, *form), numbers, tensors = flat
+    shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+    if kind is Gathered:
+        return tensors[0]
+    sharding = None if owners is None else owners.at(form[0])
+    if kind is Sharded:
+        assert sharding is not None
+        return wrap(tensors[0], spec_of(sharding, shape, strides, form[1]))
+    example, handle, *data = tensors
+
+    def build() -> Tensor:
+        if sharding is None:
+            return _build_op(handle, example, shape)
+        return from_local(
+            _build_op(handle, example, resized(shape, sharding.dim, sharding.owned)), sharding
+        )
+
+    structure = Mask(form[1], tuple(data)) if form[1] else None
+    return Lazy(shape, example, Contents(build, structure, form[2], sharding))
+
+
+@torch.library.custom_op(
+    "seqweave::build_lazy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _build_op(handle: Tensor, example: Tensor, shape: Sequence[int]) -> Tensor:
+    return to_local(target_of(handle).value).clone(memory_format=torch.contiguous_format)
+
+
+_build_op.register_fake(lambda handle, example, shape: example.new_empty(shape))
+
+
+def flatten_owners(owners: Owners) -> Flat:
+    if "flat" not in vars(owners):
+        parts = [_flatten_part(each) for each in owners.parts]
+        numbers = tuple(each for part in parts for each in part.numbers)
+        tensors = tuple(each for part in parts for each in part.tensors)
+        vars(owners)["flat"] = Flat(tuple(part.form for part in parts), numbers, tensors)
+    return vars(owners)["flat"]
+
+
+def unflatten_owners(flat: Flat, ranks: Ranks) -> Owners:
+    numbers, tensors = iter(flat.numbers), iter(flat.tensors)
+    return ranks.owners(*[_unflatten_part(each, numbers, tensors, ranks) for each in flat.form])
+
+
+def _flatten_part(part: Part) -> Flat:
+    if isinstance(part, Layout):
+        # The sizes of most kinds follow from the length.
+        sizes = part.sizes if part.spec.startswith(("sizes", "striped")) or "," in part.spec else ()
+        form = Layout, part.spec, len(sizes), len(part.data)
+        return Flat(form, (part.length, *sizes), part.data)
+    if not isinstance(part, tuple):
+        return Flat((int,), (part,), ())
+    if len(part) > _FEW_RUNS and all(isinstance(count, int) for _, count in part):
+        return Flat((None, part), (), ())
+    return Flat((tuple, *[rank for rank, _ in part]), tuple(count for _, count in part), ())
+
+
+def _unflatten_part(
+    form: Any, numbers: Iterator[int], tensors: Iterator[Tensor], ranks: Ranks
+) -> Part:
+    kind, *rest = form
+    if kind is Layout:
+        spec, given, count = rest
+        length = next(numbers)
+        sizes = tuple(islice(numbers, given)) or tuple(ranks.owners(length).counts)
+        return Layout(length, sizes, spec, tuple(islice(tensors, count)))
+    if kind is tuple:
+        return tuple((rank, next(numbers)) for rank in rest)
+    return next(numbers) if kind is int else rest[0]

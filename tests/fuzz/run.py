@@ -1,4 +1,4 @@
-"""`make fuzz`: random attention calls against float64. A failure is shrunk, and printed."""
+"""`make fuzz`: random attention calls against float64, and steps from which ranks depart."""
 
 import argparse
 import gc
@@ -9,6 +9,7 @@ import traceback
 
 import torch
 
+from tests.fuzz.departures import STEPS, departures
 from tests.fuzz.programs import Draws, program, shrunk
 from tests.pool import Pool
 
@@ -62,6 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000, help="with all ranks in one process")
     parser.add_argument("--real", type=int, default=1000, help="further calls, on gloo ranks")
+    parser.add_argument("--departures", type=int, default=1000, help="runs of steps, on gloo ranks")
     parser.add_argument("--seed", type=int, default=0, help="the first call's")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
@@ -78,8 +80,12 @@ def main():
     for ranks, share in ((3, more[::2]), (4, more[1::2])):
         keywords = {"seeds": share, "ranks": ranks}
         pool.run(ranks, on_real_ranks, keywords)
+    print(f"{len(more):,} calls on real ranks passed", flush=True)
+    runs = range(arguments.seed, arguments.seed + arguments.departures)
+    for ranks, share in ((3, runs[::2]), (4, runs[1::2])):
+        pool.run(ranks, departures, {"seeds": share, "ranks": ranks})
     pool.stop()
-    print(f"{len(more):,} calls on real ranks passed")
+    print(f"{len(runs) * STEPS:,} steps with ranks that depart passed")
     return 0
 
 

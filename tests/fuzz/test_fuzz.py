@@ -5,6 +5,7 @@ import pytest
 from seqweave.layouts.tokens import Tokens, split_evenly
 from seqweave.schedule.planner import make_schedule
 from tests.fuzz.check import check, sw
+from tests.fuzz.departures import departures
 from tests.fuzz.run import error_of, first_failure, on_real_ranks
 
 
@@ -16,6 +17,10 @@ def test_random_calls_in_one_process():
 @pytest.mark.parametrize("size", [3, 4])
 def test_random_calls_on_real_ranks(pool, size):
     pool.run(size, on_real_ranks, {"seeds": range(1000 * size, 1000 * size + 60), "ranks": size})
+
+
+def test_ranks_that_depart_at_a_random_call(pool):
+    pool.run(3, departures, {"seeds": range(25), "ranks": 3})
 
 
 @pytest.mark.parametrize("degree", ["ulysses_degree", "ring_degree", "allgather_degree"])

@@ -100,6 +100,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward is complete. If that raises, it is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def saved_tensors_pack_hook() -> Callable[..., Any] | None:
     """The pack hook of the innermost `saved_tensors_hooks`."""
     pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)

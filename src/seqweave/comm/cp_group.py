@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from seqweave.comm.handshake import Handshake, announce_failure, two_threads
+from seqweave.comm import steps
+from seqweave.comm.handshake import Handshake, two_threads
+from seqweave.comm.host_channel import HostChannel
+from seqweave.comm.terms import Terms
 from seqweave.comm.transport import Transport
 from seqweave.config import ContextParallelConfig
-from seqweave.errors import CommunicationError
 from seqweave.schedule.clusters import CLUSTERS, Cluster, detected_cluster
 
 
@@ -23,6 +26,7 @@ class CPGroup:
     config: ContextParallelConfig | None
     check: bool
     cluster: Cluster | None = None
+    plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # of attention calls
 
     @property
     def rank(self) -> int:
@@ -35,37 +39,61 @@ class CPGroup:
     @property
     def calls(self) -> int:
         """The number of the latest call, which is the same on all ranks."""
-        return self.transport.channel.calls if self.transport.channel else 0
+        channel = self.transport.channel
+        return channel.calls + channel.script.total if channel else 0
+
+    @property
+    def peers(self) -> HostChannel | None:
+        """The channel, if calls are compared."""
+        return self.transport.channel if self.check else None
+
+    def terms(self, fields: Mapping[str, object], traffic: object = None) -> Terms:
+        """The `fields` must decide the sizes of the call's messages, or else `traffic` must."""
+        own = {"config": self.config, "cluster": self.cluster or "detected"}
+        return Terms.of({**fields, **own}, None if traffic is None else (traffic, own))
 
     def propose(
-        self, fields: Mapping[str, object], error: Exception | None, lengths: Sequence[int]
-    ) -> Handshake:
-        channel = self.transport.channel
-        if channel:
+        self,
+        fields: Mapping[str, object] | Terms,
+        error: Exception | None,
+        numbers: Sequence[int] = (),
+    ) -> Handshake | None:
+        """Begin a call. There is no handshake if none is needed, or there is no one to ask."""
+        if channel := self.transport.channel:
             channel.check_alive()
             channel.caller = threading.get_ident()
-        asked = channel if self.check else None
-        fields = {**fields, "config": self.config, "cluster": self.cluster or "detected"}
-        return Handshake(asked, fields, error, lengths)
+        if channel is None or not self.check:
+            if error:
+                raise error
+            return None
+        terms = fields if isinstance(fields, Terms) else self.terms(fields)
+        return steps.propose(channel, terms, error, numbers, self.transport.pad)
 
     def agree(
-        self, fields: Mapping[str, object], error: Exception | None, lengths: Sequence[int] = (0, 0)
+        self,
+        fields: Mapping[str, object] | Terms,
+        error: Exception | None,
+        numbers: Sequence[int] = (),
     ) -> list[tuple[int, ...]]:
-        """Raise on all ranks or on none. Gives each rank's lengths, or without `check` its own."""
-        return self.propose(fields, error, lengths).wait()
+        """Raise on all ranks or on none; inside a step, by its end at the latest.
+
+        Gives each rank's `numbers`, which may differ, or without `check` its own. A call that has
+        numbers, or that is not followed by `communicating`, always waits for the other ranks.
+        """
+        handshake = self.propose(fields, error, numbers)
+        return handshake.wait() if handshake else [tuple(numbers)]
 
     def open_forward(self) -> None:
-        if self.check and (channel := self.transport.channel):
-            channel.epoch = (channel.epoch | 1) + 1
+        if channel := self.peers:
+            steps.open_forward(channel)
 
     def close_forward(self) -> None:
-        if self.check:
-            self.agree({"operation": "the end of a model's forward"}, None)
+        if channel := self.peers:
+            steps.close_forward(channel, self.transport.pad)
 
     def fail_forward(self, error: BaseException) -> None:
-        if self.check and (channel := self.transport.channel):
-            with contextlib.suppress(CommunicationError):  # the caller raises its own error
-                announce_failure(channel, error)
+        if channel := self.peers:
+            steps.fail_forward(channel, error, self.transport.pad)
 
     @cached_property
     def hosts(self) -> tuple[int, ...]:
@@ -96,8 +124,13 @@ class CPGroup:
         try:
             if channel and channel.caller != threading.get_ident():
                 raise two_threads(channel)
-            transport.begin_call(device, handshake)
+            call = steps.begin_call(channel) if channel and self.check else None
+            transport.begin_call(device, handshake, call.rounds if call else None)
             yield
+            if call and call.rounds is None:
+                call.rounds = transport.rounds
+            elif call and len(call.rounds or ()) != len(transport.rounds):
+                raise RuntimeError(f"{operation} has fewer rounds than the same call had before")
         except BaseException as error:
             if channel and not (handshake and handshake.refused):
                 channel.abandon(f"{operation} raised {error!r}")
@@ -106,6 +139,8 @@ class CPGroup:
             transport.end_call()
             if channel:
                 channel.lock.release()
+        if channel and call:
+            steps.stop_if_deserted(channel, transport.pad)
 
 
 ALONE = CPGroup(Transport(None, (0,), 0), None, check=True)

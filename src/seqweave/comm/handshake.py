@@ -1,4 +1,7 @@
-"""The one host collective that opens every call, so that all ranks go on, or all raise.
+"""The host collective by which all ranks go on, or all raise.
+
+It compares the call at hand, and those that the ranks have made without asking since the last one.
+A rank that has made fewer of those pads the rest with zeros, so that no peer is left waiting.
 
 Each rank's message also holds an epoch, which counts models' forward passes. A rank that raised
 and went on to its next batch is then not mistaken for one that is in step: the ranks that are
@@ -7,82 +10,101 @@ behind raise, and those that are ahead ask again.
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import json
 import struct
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
 
+from seqweave.comm import lookout
 from seqweave.comm.host_channel import HostChannel
+from seqweave.comm.script import Call
+from seqweave.comm.terms import Terms, digest
 from seqweave.errors import CommunicationError, RankMismatchError
 
+NUMBERS = 16  # the most integers of its own that a rank may pass to the others
 _SHOWN = 200  # characters of a value or of an error
-_MESSAGE = struct.Struct(f"<16s?q8sqq{_SHOWN}s")
+_MESSAGE = struct.Struct(f"<16s16s?q8sq{8 * NUMBERS}s{_SHOWN}s")
+
+Pad = Callable[[Call], None]
 
 
 class _Message(NamedTuple):
     fingerprint: bytes
+    history: bytes  # a fingerprint of the unasked calls
     valid: bool
     epoch: int
     thread: bytes
-    query_length: int
-    key_length: int
+    unasked: int
+    numbers: bytes
     failure: bytes  # the error that ended this rank's forward, if one did
 
 
 class Handshake:
-    """It is under way once made, so a rank can plan and pack before it waits.
-
-    With no channel there is no one to ask.
-    """
+    """It is under way once made, so a rank can plan and pack before it waits."""
 
     def __init__(
         self,
-        channel: HostChannel | None,
-        fields: Mapping[str, object],
+        channel: HostChannel,
+        terms: Terms,
         error: Exception | None,
-        lengths: Sequence[int],
+        numbers: Sequence[int],
+        pad: Pad,
     ) -> None:
+        if len(numbers) > NUMBERS:
+            raise ValueError(f"a handshake carries at most {NUMBERS} integers, got {len(numbers)}")
         self.refused = False  # by all ranks together, so their channel is still good
-        self._channel, self._fields, self._error = channel, fields, error
-        self._lengths = [tuple(lengths)]
-        if channel:
-            self._doing = f"{fields['operation']}, comparing the ranks' arguments"
-            fingerprint = _digest(repr(fields), 16)
-            thread = _stream_of(threading.current_thread())
-            self._own = fingerprint, error is None, channel.epoch, thread
-            self._message = _MESSAGE.pack(*self._own, *lengths, b"")
-            self._pending = _post(channel, self._doing, self._message)
-        elif error:
-            raise error
+        self._channel, self._terms, self._error, self._pad = channel, terms, error, pad
+        self._doing = f"{terms.operation}, comparing the ranks' arguments"
+        self._format, self._own_numbers = struct.Struct(f"<{len(numbers)}q"), numbers
+        self._numbers: list[tuple[int, ...]] | None = None
+        await_notice(channel, self._doing)
+        self._ask()
+
+    def _ask(self) -> None:
+        channel, unasked = self._channel, len(self._channel.script.unasked)
+        self._own = _Message(
+            digest(repr(self._terms.identity)),
+            channel.script.history(),
+            self._error is None,
+            channel.epoch,
+            _stream_of(threading.current_thread()),
+            unasked,
+            self._format.pack(*self._own_numbers),
+            b"",
+        )
+        self._pending = _post(channel, self._own)
 
     def wait(self) -> list[tuple[int, ...]]:
-        """Every rank's two lengths, if all ranks have the same fields and none has an error."""
-        channel, self._channel = self._channel, None
-        while channel:
-            work, inbox = self._pending
-            channel.wait(self._doing, [(work, None)])
-            replies = list(_MESSAGE.iter_unpack(inbox))
-            if {reply[:4] for reply in replies} != {self._own} or self._error:
+        """Every rank's numbers, if all ranks have made the same calls and none has an error."""
+        channel = self._channel
+        while self._numbers is None:
+            replies = _replies(channel, self._doing, *self._pending, self._pad)
+            if len(unasked := channel.script.end_stretch()) != self._own.unasked:
+                raise two_threads(channel)
+            if {reply[:5] for reply in replies} != {self._own[:5]} or self._error:
                 self.refused = True
                 try:
-                    settled = self._reconcile(channel, [_Message(*reply) for reply in replies])
+                    settled = self._reconcile(replies, unasked)
                 except BaseException:
-                    channel.asking = None
+                    channel.script.leave()
+                    channel.script.forget_step()
+                    channel.asking = channel.step = None
                     raise
                 if not settled:
-                    self._pending = _post(channel, self._doing, self._message)
+                    channel.script.forget_step()
+                    self._ask()
                     continue
-            self.refused, self._lengths = False, [reply[4:6] for reply in replies]
-            channel.asking = None
-            break
-        return self._lengths
+            self.refused, channel.asking = False, None
+            self._numbers = [self._format.unpack_from(reply.numbers) for reply in replies]
+        return self._numbers
 
-    def _reconcile(self, channel: HostChannel, replies: list[_Message]) -> bool:
+    def _reconcile(self, replies: list[_Message], unasked: list[Terms]) -> bool:
         """Raise, or say whether the call may go on. If not, some ranks have yet to catch up."""
-        own = replies[channel.rank]
+        channel, own = self._channel, self._own
         for rank, reply in enumerate(replies):
             failure = reply.failure.rstrip(b"\0").decode(errors="ignore")
             if reply.epoch > own.epoch or (failure and reply.epoch == own.epoch):
@@ -90,7 +112,7 @@ class Handshake:
                 raise RankMismatchError(
                     f"rank {rank} raised {failure} in the model's forward"
                     if failure
-                    else f"{self._fields['operation']}: rank {rank} has left this step, as after "
+                    else f"{self._terms.operation}: rank {rank} has left this step, as after "
                     "an error of its own, and has begun a later call of a model"
                 )
         if any(reply.epoch < own.epoch for reply in replies):
@@ -101,19 +123,45 @@ class Handshake:
             crossed = any(reply.thread in idle for reply in replies)
             if b"y" in channel.all_gather(self._doing, b"y" if crossed else b"n"):
                 raise two_threads(channel)
-        if any(reply[:2] != (own.fingerprint, True) for reply in replies):
-            raise _refusal(channel, self._doing, self._fields, self._error) from self._error
+        if any(reply[:3] != (*own[:2], True) for reply in replies):
+            terms, error = self._terms, self._error
+            if any(reply.history != own.history for reply in replies):
+                at = _first_difference(channel, self._doing, [*unasked, terms])
+                terms, error = (unasked[at], None) if at < len(unasked) else (terms, error)
+            raise _refusal(channel, self._doing, terms, error) from self._error
         return True
 
 
-def announce_failure(channel: HostChannel, error: BaseException) -> None:
+def announce_failure(channel: HostChannel, error: BaseException, pad: Pad) -> None:
     """Stand in for this rank at the peers' next handshake, without waiting for them."""
-    if channel.epoch % 2 == 0 and not channel.failure:
-        text = repr(error).encode(errors="replace")
-        message = _MESSAGE.pack(b"", False, channel.epoch, b"", 0, 0, text)
-        channel.notice, _ = _post(channel, "reporting an error", message)
-        channel.asking = None
-        channel.epoch += 1
+    if channel.epoch % 2 or channel.failure:
+        return
+    doing, text = "reporting an error", repr(error).encode(errors="replace")
+    await_notice(channel, doing)
+    message = _Message(b"", b"", False, channel.epoch, b"", len(channel.script.unasked), b"", text)
+    channel.notice, inbox = _post(channel, message)
+    channel.asking = None
+    channel.epoch += 1
+
+    def serve(work: Any) -> None:
+        with contextlib.suppress(CommunicationError):  # the channel keeps it for the next call
+            _replies(channel, doing, work, inbox, pad)
+
+    if channel.script.expected():
+        channel.padding = threading.Thread(target=serve, args=[channel.notice], daemon=True)
+        channel.padding.start()
+
+
+def await_notice(channel: HostChannel, doing: str) -> None:
+    """Let the peers catch up with this rank's last failure."""
+    if channel.notice is not None:
+        if channel.padding:
+            channel.padding.join()
+        notice, channel.notice, channel.padding = channel.notice, None, None
+        channel.check_alive()
+        channel.wait(doing, [(notice, None)])
+        channel.script.end_stretch()
+        channel.script.forget_step()
 
 
 def two_threads(channel: HostChannel) -> CommunicationError:
@@ -126,7 +174,7 @@ def two_threads(channel: HostChannel) -> CommunicationError:
     return CommunicationError(reason)
 
 
-def _post(channel: HostChannel, doing: str, message: bytes) -> tuple[object, bytearray]:
+def _post(channel: HostChannel, message: _Message) -> tuple[Any, bytearray]:
     if not channel.lock.acquire(blocking=False):
         raise two_threads(channel)
     try:
@@ -134,17 +182,40 @@ def _post(channel: HostChannel, doing: str, message: bytes) -> tuple[object, byt
         if channel.asking not in (None, thread := threading.get_ident()):
             raise two_threads(channel)
         channel.asking = thread
-        if channel.notice is not None:
-            notice, channel.notice = channel.notice, None
-            channel.wait(doing, [(notice, None)])
         channel.calls += 1
-        return channel.start_all_gather(message)
+        return channel.start_all_gather(_MESSAGE.pack(*message))
     finally:
         channel.lock.release()
 
 
-def _digest(text: str, size: int) -> bytes:
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=size).digest()
+def _replies(
+    channel: HostChannel, doing: str, work: Any, inbox: bytearray, pad: Pad
+) -> list[_Message]:
+    """Wait for all ranks, and meanwhile pad the calls that some have begun without this one."""
+    script, watch = channel.script, channel.lookout
+
+    def catch_up(calls: int) -> None:
+        try:
+            while script.passed < calls:
+                call = script.expected()
+                assert call is not None, "all ranks have the same script"
+                script.advance(call)
+                pad(call)
+        except BaseException as error:
+            channel.abandon(f"{doing} raised {error!r}")
+            raise
+
+    if watch and script.expected():
+        watch.asking = True
+        while not work.is_completed():
+            catch_up(watch.furthest)
+            with contextlib.suppress(RuntimeError):  # on a collective, this timeout ends nothing
+                work.wait(timedelta(seconds=lookout.TICK))
+        watch.asking = False
+    channel.wait(doing, [(work, None)])
+    replies = list(map(_Message._make, _MESSAGE.iter_unpack(inbox)))
+    catch_up(max(reply.unasked for reply in replies))
+    return replies
 
 
 _NO_STREAM = bytes(8)
@@ -153,17 +224,20 @@ _NO_STREAM = bytes(8)
 def _stream_of(thread: threading.Thread) -> bytes:
     """Threads that Python did not start, such as autograd's, have names that mean nothing."""
     name = thread.name
-    return _NO_STREAM if name.startswith(("MainThread", "Dummy-")) else _digest(name, 8)
+    return _NO_STREAM if name.startswith(("MainThread", "Dummy-")) else digest(name, 8)
 
 
-def _refusal(
-    channel: HostChannel, doing: str, fields: Mapping[str, object], error: Exception | None
-) -> ValueError:
+def _first_difference(channel: HostChannel, doing: str, calls: list[Terms]) -> int:
+    own = " ".join(digest(repr(each.identity), 8).hex() for each in calls)
+    rows = list(zip(*map(str.split, channel.all_gather_text(doing, own)), strict=False))
+    return next((at for at, row in enumerate(rows) if len(set(row)) > 1), len(rows) - 1)
+
+
+def _refusal(channel: HostChannel, doing: str, terms: Terms, error: Exception | None) -> ValueError:
     """Every rank has seen the same replies, so all of them are here to say what they know."""
-    report = {name: _shortened(str(value)) for name, value in fields.items()}, error and str(error)
-    reports, errors = zip(
-        *map(json.loads, channel.all_gather_text(doing, json.dumps(report))), strict=True
-    )
+    shown = {name: _shortened(str(value)) for name, value in terms.fields.items()}
+    report = json.dumps([shown, error and str(error)])
+    reports, errors = zip(*map(json.loads, channel.all_gather_text(doing, report)), strict=True)
     names = dict.fromkeys(name for each in reports for name in each)
     if len({each["operation"] for each in reports}) > 1:
         names = {"operation": None}  # the ranks are out of step, so nothing else compares
@@ -178,6 +252,7 @@ def _refusal(
     lines += [f"invalid on {who}: {text}" for text, who in _by_value(errors).items()]
     if agreed:
         return ValueError("\n".join(lines))
+    lines = lines or [f"{terms.operation} is part of a model's step on some ranks only"]
     return RankMismatchError("the ranks' calls disagree\n  " + "\n  ".join(lines))
 
 
@@ -193,4 +268,4 @@ def _by_value(values: Iterable[str | None]) -> dict[str, str]:
 def _shortened(text: str) -> str:
     if len(text) <= _SHOWN:
         return text
-    return f"{text[:_SHOWN]}... (#{_digest(text, 4).hex()})"
+    return f"{text[:_SHOWN]}... (#{digest(text, 4).hex()})"

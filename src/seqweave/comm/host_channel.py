@@ -21,6 +21,8 @@ from torch import Tensor
 
 from seqweave import _torch
 from seqweave.comm import shutdown
+from seqweave.comm.lookout import Lookout
+from seqweave.comm.script import Script
 from seqweave.errors import CommunicationError
 from seqweave.schedule.clusters import CLUSTERS, detected_cluster
 
@@ -44,17 +46,20 @@ class HostChannel:
         self.calls = 0  # handshakes so far, the same on all ranks
         self.epoch = 0  # even inside a model's forward and after it, odd once that has failed
         self.notice: Any = None  # the handshake that tells of that failure, until it is awaited
+        self.padding: threading.Thread | None = None  # it serves the peers until they get there
+        self.script = Script()
+        self.lookout: Lookout | None = None
+        self.step: Any = None  # who runs the open step: a thread, or a backward's weak reference
+        self.agreed: Any = None  # the call that may now communicate, and its terms if unasked
+        self.after_model = False  # a backward that begins now belongs to a model's call
         self.lock = threading.RLock()  # held by the thread whose transfers are under way
         self.caller = 0  # the thread that began the latest call
         self.asking: int | None = None  # the thread whose handshake is not yet settled
         self.failure: str | None = None
-        self.gloo: Any = None
+        self.gloo: Any = None  # for tensors
+        self.control: Any = None  # for handshakes; the same, until the first step
         self.device_channels: dict[torch.device, Any] = {}
-        try:
-            with _patient_threads():
-                self.gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise self.lost("connecting") from error
+        self.gloo = self.control = self._connect(store)
         shutdown.holders.add(self)
         greetings = self.all_gather_text(
             "connecting", f"{detected_cluster()} {socket.gethostname()}"
@@ -63,12 +68,35 @@ class HostChannel:
         self.cluster = CLUSTERS[clusters[0]]  # one for all, or their schedules would differ
         self.hosts = tuple(names.index(name) for name in names)  # each host's first rank
 
+    def _connect(self, store: dist.Store) -> Any:
+        timeout = timedelta(seconds=self.timeout)
+        try:
+            with _patient_threads():
+                return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        except RuntimeError as error:
+            raise self.lost("connecting") from error
+
+    def prepare_for_steps(self) -> None:
+        """All ranks call this together. In a step, one may ask while another sends tensors, and
+        gloo pairs a group's collectives by their order alone.
+        """
+        if self.lookout is None:
+            self.lookout = Lookout(self.store, self.rank, self.size, self.script)
+            weakref.finalize(self, self.lookout.stopped.set)
+            self.control = self._connect(dist.PrefixStore("control", self.store))
+
     def release(self) -> None:
         if error := shutdown.uncaught_error():
             self.abandon(f"it exited with {error!r}")
         elif self.notice is not None and not self.notice.is_completed():
             self.abandon("it exited after an error")  # or gloo would wait for the peers
-        self.failure, self.gloo, self.notice = self.failure or "the process is exiting", None, None
+        self.failure = self.failure or "the process is exiting"
+        if self.lookout:
+            self.lookout.stopped.set()
+            self.lookout.thread.join(_ROLL_CALL)
+        if self.padding:
+            self.padding.join(_ROLL_CALL)
+        self.gloo = self.control = self.notice = None
         self._close_devices(failed=False)
 
     def check_alive(self) -> None:
@@ -94,9 +122,12 @@ class HostChannel:
 
     def _close(self) -> None:
         # gloo closes every connection when one wait times out, and has no other way to do so.
-        for peer in set(range(self.size)) - {self.rank} if self.gloo else ():
-            with contextlib.suppress(RuntimeError):
-                self.gloo.recv([_bytes(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        for gloo in {self.gloo, self.control} - {None}:
+            for peer in set(range(self.size)) - {self.rank}:
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([_bytes(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        if self.lookout:
+            self.lookout.stopped.set()
         self._close_devices(failed=True)
 
     def _close_devices(self, failed: bool) -> None:
@@ -156,7 +187,7 @@ class HostChannel:
         """The collective, and where it puts the ranks' messages, which have one length."""
         inbox = bytearray(self.size * len(message))
         boxes = (torch.frombuffer(box, dtype=torch.uint8) for box in (inbox, bytearray(message)))
-        return _torch.distributed.all_gather_into(self.gloo, *boxes), inbox
+        return _torch.distributed.all_gather_into(self.control, *boxes), inbox
 
     def all_gather(self, operation: str, message: bytes) -> list[bytes]:
         work, inbox = self.start_all_gather(message)

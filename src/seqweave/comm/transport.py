@@ -18,6 +18,7 @@ from seqweave.comm.device_channel import DeviceChannel, backends_of, open_device
 from seqweave.comm.handshake import Handshake
 from seqweave.comm.host_channel import HostChannel, Work, channel_for
 from seqweave.comm.record import Record, Transfer
+from seqweave.comm.script import Call
 
 ALIGNMENT = 16  # bytes; kernels read received tensors where they lie
 
@@ -36,6 +37,13 @@ class Messages(NamedTuple):
     sent: int  # bytes of tensors that leave the rank, without padding
     received: int
     splits: tuple[list[int], list[int]] = ([], [])  # for "alltoall": from and to each rank
+
+
+class _Round(NamedTuple):
+    messages: Messages
+    outbox: int  # bytes
+    inbox: int
+    device: torch.device
 
 
 class TensorSpec(NamedTuple):
@@ -59,6 +67,8 @@ class Transport:
         self.buffers = BufferPool()
         self.channel: HostChannel | None = None
         self.handshake: Handshake | None = None  # the latest call's, until it has passed
+        self.rounds: list[_Round] = []  # those that the latest call has started
+        self.promised: list[_Round] | None = None  # those that the peers expect, if it did not ask
         self.fake = False  # the group only pretends to have other ranks
         self._unopened: set[str] = set()
         self._direct: dict[str, DeviceChannel] = {}
@@ -72,8 +82,11 @@ class Transport:
     def release(self) -> None:
         self.group, self._direct = None, {}  # the channel refuses any later call
 
-    def begin_call(self, device: torch.device, handshake: Handshake | None) -> None:
+    def begin_call(
+        self, device: torch.device, handshake: Handshake | None, promised: list[Any] | None = None
+    ) -> None:
         self.handshake, self._recorded_streams = handshake, False
+        self.rounds, self.promised = [], promised
         if device.type in self._unopened and self.group is not None:
             self.await_handshake()
             opened = open_device_channel(self.group, self.members, self.channel, device)
@@ -84,6 +97,15 @@ class Transport:
 
     def end_call(self) -> None:
         self.buffers.end_call(keep=self._recorded_streams)
+
+    def pad(self, call: Call) -> None:
+        """Make a call's rounds with zeros, for peers that have begun it."""
+        for messages, outbox, inbox, device in call.rounds or ():
+            self.begin_call(device, None)
+            boxes = (
+                torch.zeros(size, dtype=torch.uint8, device=device) for size in (outbox, inbox)
+            )
+            self.start("padding", "zeros", messages, *boxes)()
 
     def await_handshake(self) -> None:
         if handshake := self.handshake:
@@ -105,6 +127,11 @@ class Transport:
         """
         method, _, _, sent, received, splits = messages
         self.await_handshake()  # as late as can be, so that packing hides it
+        if self.channel:
+            at = len(self.rounds)
+            self.rounds.append(_Round(messages, outbox.numel(), inbox.numel(), inbox.device))
+            if self.promised is not None and self.promised[at : at + 1] != self.rounds[at:]:
+                raise RuntimeError(f"{operation} has other messages than the same call had before")
         for record in self.records if sent or received else ():
             transfer = Transfer(operation, contents, method, sent, received, held + inbox.numel())
             record.transfers.append(transfer)

@@ -12,22 +12,32 @@ from torch import Generator, Tensor
 from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
 from seqweave.context import ContextParallel
-from seqweave.encoding import freeze, target_of
+from seqweave.encoding import freeze, integers, target_of
 from seqweave.ops.effects import mark_communicating
 
 OwnStates = list[tuple[Generator, Tensor]]
 
 
-def adopt_first(cp: ContextParallel, values: Iterable[Any] = ()) -> OwnStates:
+def digests(cp: ContextParallel, values: Iterable[Any] = ()) -> Tensor:
+    """Of the host's generators and of the device's, for a step's opening handshake to carry."""
+    if torch.compiler.is_dynamo_compiling():
+        return _digests_op(cp._handle)
+    return integers(_states([each for each in values if isinstance(each, Generator)])[3])
+
+
+def adopt_first(
+    cp: ContextParallel, values: Iterable[Any] = (), seen: Tensor | None = None
+) -> OwnStates:
     """Give the default generators, and any among `values`, the states that the first rank's have.
 
-    Where they agree, as they usually do, this is one handshake. Returns what `give_back` takes.
+    Where they agree, as they usually do, this is one handshake, or none if every rank's `digests`
+    have been `seen`. Returns what `give_back` takes.
     """
     if torch.compiler.is_dynamo_compiling():
         if cp.check:
-            _adopt_op(cp._handle)
+            _adopt_op(cp._handle, seen)
         return []
-    return _adopt(cp._cp_group, [each for each in values if isinstance(each, Generator)])
+    return _adopt(cp._cp_group, [each for each in values if isinstance(each, Generator)], seen)
 
 
 @_torch.compiler.never_compiled
@@ -40,15 +50,20 @@ def default_states() -> OwnStates:
     return [(each, each.get_state()) for each in (torch.default_generator, *_of_accelerator())]
 
 
-def _adopt(cp_group: CPGroup, given: list[Generator]) -> OwnStates:
-    channel = cp_group.transport.channel
-    if channel is None:
-        return []
+def _states(given: list[Generator]) -> tuple[Any, list[list[Tensor]], list[bytes], list[int]]:
     groups = [torch.default_generator, *given], _of_accelerator()
     states = [[each.get_state() for each in group] for group in groups]
     contents = [b"".join([freeze(each).content for each in group]) for group in states]
-    digests = [zlib.crc32(each) // 2 + 1 if each else 0 for each in contents]
-    theirs = cp_group.agree({"operation": "a model's random state"}, None, digests)
+    return groups, states, contents, [zlib.crc32(each) // 2 + 1 if each else 0 for each in contents]
+
+
+def _adopt(cp_group: CPGroup, given: list[Generator], heard: Tensor | None) -> OwnStates:
+    channel = cp_group.transport.channel
+    if channel is None:
+        return []
+    groups, states, contents, ours = _states(given)
+    fields = {"operation": "a model's random state"}
+    theirs = cp_group.agree(fields, None, ours) if heard is None else heard.tolist()
     own: OwnStates = []
     for index, seen in enumerate(zip(*theirs, strict=True)):
         if 0 in seen or (cp_group.check and len(set(seen)) == 1):  # no device, or nothing to do
@@ -75,10 +90,19 @@ def _of_accelerator() -> list[Generator]:
 @torch.library.custom_op(
     "seqweave::adopt_generator", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _adopt_op(handle: Tensor) -> None:
+def _adopt_op(handle: Tensor, seen: Tensor | None) -> None:
     """A graph cannot give the states back at the right moment, so the ranks keep them."""
-    _adopt(target_of(handle), [])
+    _adopt(target_of(handle), [], seen)
+
+
+@torch.library.custom_op(
+    "seqweave::generator_digests", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _digests_op(handle: Tensor) -> Tensor:
+    return integers(_states([])[3])
 
 
 _adopt_op.register_fake(lambda *_: None)
 mark_communicating(_adopt_op)
+_digests_op.register_fake(lambda handle: handle.new_empty(2))
+mark_communicating(_digests_op)

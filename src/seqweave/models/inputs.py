@@ -12,21 +12,30 @@ import torch
 from torch import Tensor, nn
 
 from seqweave.context import ContextParallel
+from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
+from seqweave.ops.same import same_op
 from seqweave.sharded.tensor import Wrapper
 
 
 def check_same_inputs(
-    cp: ContextParallel, arguments: Mapping[str, Any], fields: bool = False
-) -> None:
+    cp: ContextParallel,
+    arguments: Mapping[str, Any],
+    fields: bool = False,
+    extras: Tensor | None = None,
+) -> Tensor:
     """Raise `RankMismatchError` on all ranks, naming an argument that differs beyond rounding.
 
     Lists, tuples and dicts are searched for tensors, numbers and strings, and with `fields`
     dataclasses for tensors. Other objects compare by type. This can be traced, and does nothing
     with `check=False`.
+
+    `extras` are up to 15 int64 on the CPU, which travel in the same handshake and may differ.
+    The result has every rank's, as `[ranks, extras]`, or with `check=False` only this rank's.
     """
+    extras = integers([]) if extras is None else extras
     if cp.size == 1 or not cp.check:
-        return
+        return extras[None]
     names, tensors, notes = [], [], []
     for name, argument in arguments.items():
         for leaf in leaves(argument, fields):
@@ -38,7 +47,7 @@ def check_same_inputs(
             else:
                 plain = leaf is None or isinstance(leaf, (int, str))
                 notes.append(f"{name}={repr(leaf) if plain else type(leaf).__name__}")
-    cp._check_same(tensors, "\n".join(names), "\n".join(notes))
+    return same_op(cp._handle, tensors, "\n".join(names), "\n".join(notes), extras, cp.size)
 
 
 def broadcast(cp: ContextParallel, value: Any) -> Any:

@@ -122,8 +122,9 @@ class ShardedRoute:
             return args, kwargs, []
         if not self.cp.check:
             return args, kwargs, []
-        inputs.check_same_inputs(self.cp, given, fields=True)
-        return args, kwargs, generators.adopt_first(self.cp, inputs.leaves(given))
+        leaves = inputs.leaves(given)
+        seen = inputs.check_same_inputs(self.cp, given, True, generators.digests(self.cp, leaves))
+        return args, kwargs, generators.adopt_first(self.cp, leaves, seen)
 
     @_torch.compiler.never_compiled
     def end(self, output: Any) -> Any:

@@ -76,10 +76,10 @@ def _halo_backward_op(
 ) -> Tensor:
     """Each row's owner sums the gradients of its copies."""
     cp_group = target_of(handle)
-    fields = {"operation": f"backward of halo, call {int(number)}"}
+    request = read_request(request_spec, request_data)
+    fields = {"operation": f"backward of halo, call {int(number)}", "rows": request.description}
     layout = _agreed_layout(cp_group, fields, grad, dim, spec, data, size, deferred_error)
     with cp_group.communicating("halo backward", grad.device):
-        request = read_request(request_spec, request_data)
         routes = row_routes(request, layout, cp_group.rank, grad.size(dim), grad.device)
         sends = {}
         for peer, (length, rows) in routes.receives.items():

@@ -124,8 +124,8 @@ def _agreed_layout(
     except ValueError as error:
         cp_group.agree(fields, error)
         raise
-    lengths = cp_group.agree(fields, None, (size, 0))
-    return layout or from_sizes(tuple(length for length, _ in lengths))
+    lengths = cp_group.agree(fields, None, () if layout else (size,))
+    return layout or from_sizes(tuple(length for (length,) in lengths))
 
 
 def all_gather(handle: Tensor, ranks: int, tensor: Tensor) -> Tensor:

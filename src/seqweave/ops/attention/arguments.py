@@ -83,6 +83,7 @@ class Checked(NamedTuple):
     pattern: Pattern
     scale: float
     backend: Backend
+    request: Request
 
 
 def check(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) -> Checked:
@@ -168,7 +169,7 @@ def check(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) ->
         fields["eager with gradients"] = arguments.may_keep
     elif not backend.has_lse:  # or a rank that alone asks for it would raise alone
         fields["return_lse"] = arguments.return_lse
-    return Checked(layout, kv_layout, pattern, scale, backend)
+    return Checked(layout, kv_layout, pattern, scale, backend, request)
 
 
 def describe_layout(layout: Placement | None) -> Described | str:

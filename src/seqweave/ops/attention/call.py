@@ -11,17 +11,14 @@ from torch import Tensor
 from seqweave.backends.kernel import Kernel
 from seqweave.backends.protocol import at_least_float32, cast
 from seqweave.comm.cp_group import ALONE, CPGroup
-from seqweave.comm.handshake import Handshake
+from seqweave.comm.terms import Terms
 from seqweave.encoding import target_of
-from seqweave.layouts import placements
-from seqweave.layouts.placements import Placement
 from seqweave.ops.attention import executor
-from seqweave.ops.attention.arguments import Arguments, Checked, check
+from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.mask_rows import fetch_rows
-from seqweave.ops.attention.single_pass import single_pass_strategy
-from seqweave.schedule import cost
+from seqweave.ops.attention.plans import choose, plan_of
 from seqweave.schedule.planner import make_schedule
-from seqweave.schedule.stages import AttentionSpec, Schedule
+from seqweave.schedule.stages import Schedule
 
 # The output, its [batch, tokens, heads, 1] LSE, a number by which backward is known, and what
 # backward takes in place of the inputs, if anything. The LSE is unset unless someone needs it.
@@ -75,22 +72,21 @@ def _prepared(arguments: Arguments, operation: str) -> Iterator[tuple[CPGroup, S
     fields: dict[str, object] = {"operation": operation}
     with _without_autocast(query.device):
         try:
-            checked = check(arguments, cp_group, fields)
+            plan = plan_of(arguments, cp_group, fields)
         except Exception as error:  # of any kind, as a mask function or a backend may raise it
             if arguments.layer and type(error) is ValueError:
                 error.args = (f"in layer {arguments.layer}: {error}",)
             cp_group.agree(fields, error)
             raise
-        handshake = cp_group.propose(fields, None, (query.size(1), key.size(1)))
+        checked, terms = plan.checked, Terms(operation, arguments.layer, *plan.terms[2:])
+        own = () if checked.layout else (query.size(1), key.size(1))
+        handshake = cp_group.propose(terms, None, own)
+        lengths = handshake.wait() if handshake and own else [own]
         try:
-            cluster = cp_group.cluster_for(query.device)
-            spec = _spec(arguments, checked, handshake, cluster.multiprocessors > 0)
-            if checked.backend.has_lse:
-                strategy = cost.cheapest(spec, cp_group.config, cluster, cp_group.hosts)
-            else:
-                strategy = single_pass_strategy(spec, cp_group, checked.backend, arguments)
+            spec, strategy = plan.chosen or choose(plan, arguments, cp_group, lengths)
         except BaseException:
-            handshake.wait()  # only if the ranks agree do they all have this error
+            if handshake:
+                handshake.wait()  # only if the ranks agree do they all have this error
             raise
         with cp_group.communicating(operation, query.device, handshake):
             schedule, mask_data = make_schedule(spec, strategy, cp_group.rank), arguments.mask_data
@@ -115,33 +111,6 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
-
-
-def _spec(
-    arguments: Arguments, checked: Checked, handshake: Handshake, lean: bool
-) -> AttentionSpec:
-    def placed(layout: Placement | None, side: int) -> Placement:
-        layout = layout or placements.from_sizes(tuple(each[side] for each in handshake.wait()))
-        return arguments.with_joint(layout, side)
-
-    query, key, value = arguments.shards
-    return AttentionSpec(
-        placed(checked.layout, 0),
-        placed(checked.kv_layout, 1),
-        checked.pattern,
-        batch=query.size(0),
-        heads=query.size(2),
-        kv_heads=key.size(2),
-        head_size=query.size(3),
-        value_size=value.size(3),
-        itemsize=query.dtype.itemsize,
-        partial_itemsize=checked.backend.working_dtype(query.dtype).itemsize,
-        dropout=arguments.seed is not None,
-        gradients=arguments.gradients,
-        may_keep=arguments.may_keep and lean,
-        sinks=arguments.sinks is not None,
-        return_lse=arguments.return_lse and lean,
-    )
 
 
 def _with_joint(arguments: Arguments) -> Sequence[Tensor]:

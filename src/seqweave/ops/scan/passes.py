@@ -145,11 +145,16 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of `call.differentiable`. Those of whole tensors are this rank's part."""
     cp_group: CPGroup = target_of(call.cp_group)
-    fields = {
+    fields: dict[str, object] = {
         "operation": f"backward of scan, call {int(saved.number)}",
         "a gradient for the final state": grad_final is not None,
     }
-    cp_group.agree(fields, ValueError(call.deferred_error) if call.deferred_error else None)
+    try:
+        call.validate(fields)
+    except ValueError as error:
+        cp_group.agree(fields, error)
+        raise
+    cp_group.agree(fields, None)
 
     spec, batch = call.spec, call.spec.state[0]
     with cp_group.communicating("scan backward", spec.device):

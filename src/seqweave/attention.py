@@ -16,7 +16,8 @@ from seqweave.backends.registry import check_name
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, Mask, as_mask, evaluate_traced
-from seqweave.ops.attention.op import attention_op
+from seqweave.ops.attention import op
+from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.tangents import tangent_error
 
 
@@ -165,12 +166,12 @@ def attention(
     tensors = [*_autocast([query, key, value, *joints]), sinks]
     deferred_error = deferred_error or tangent_error(tensors + mask_data)
     gradients = _needs_gradients(tensors)
-    out, lse, _, _ = attention_op(
+    arguments = Arguments(
         *tensors,
         _dropout_seed(query.device) if dropout_p > 0 else None,
         None if cp is None else cp._handle,
-        [] if layout is None else list(layout.data),
-        [] if kv_layout is None else list(kv_layout.data),
+        () if layout is None else layout.data,
+        () if kv_layout is None else kv_layout.data,
         mask_data,
         "" if layout is None else layout.spec,
         "" if kv_layout is None else kv_layout.spec,
@@ -186,6 +187,7 @@ def attention(
         bool(return_lse),
         gradients and not torch.compiler.is_compiling() and type(query) is Tensor,
     )
+    out, lse = op.run(arguments)
     return (out, lse.squeeze(3).transpose(1, 2).contiguous()) if return_lse else out
 
 

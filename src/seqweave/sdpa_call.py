@@ -51,8 +51,11 @@ def sharded_sdpa(
         query, key, value = (_with_heads(each, max(heads)) for each in (query, key, value))
     elif not enable_gqa and heads[1] not in (1, heads[0]):
         raise ValueError(f"SDPA got {heads[0]} query and {heads[1]} K/V heads without enable_gqa")
-    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
-    query, key, value = (_one_batch(each, batch).transpose(1, 2) for each in (query, key, value))
+    batch = query.shape[:-3]
+    if dims > 4 or not batch == key.shape[:-3] == value.shape[:-3]:
+        batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
+        query, key, value = (_one_batch(each, batch) for each in (query, key, value))
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     queries = query.size(1) if layout is None else layout.length
     keys_layout = layout if kv_layout is None else kv_layout
@@ -82,7 +85,7 @@ def sharded_sdpa(
             dropout_p=dropout_p,
             backend=_backend(around, general),
         )
-    out = out.transpose(1, 2).unflatten(0, batch)
+    out = out.transpose(1, 2).unflatten(0, batch) if dims > 4 else out.transpose(1, 2)
     return out.reshape(out.shape[-dims:]) if dims < 4 else out
 
 

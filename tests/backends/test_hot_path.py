@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +15,7 @@ import seqweave as sw
 from seqweave.backends import graphs, hardware, launches, registry
 from seqweave.backends.kernels import flex
 from seqweave.comm import transport
-from seqweave.ops.attention import call
+from seqweave.ops.attention import call, op
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.schedule import planner
 from tests.backends.stand_ins.machine import machine
@@ -58,7 +57,7 @@ def on_meta():
     with (
         machine("cuda"),
         mock.patch.object(registry, "failure", lambda backend, request: None),
-        mock.patch.object(importlib.import_module("seqweave.attention"), "attention_op", both_ways),
+        mock.patch.object(op, "attention_op", both_ways),
         mock.patch.object(transport, "carried_devices", lambda group: {"meta"}),
         mock.patch.object(transport, "open_device_channel", lambda *_: nowhere),
     ):

@@ -28,6 +28,21 @@ assert_async = torch._assert_async
 check = torch._check
 
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, a tracer, a transform or the profiler is to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
 def version(tensor: Tensor) -> int:
     """Counts the changes in place to a tensor and its views. Inference tensors have no count."""
     return tensor._version

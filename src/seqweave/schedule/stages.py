@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from seqweave.config import ContextParallelConfig
@@ -110,6 +111,12 @@ class Round:
     routes: tuple[Route, ...]
     method: str  # "p2p", "alltoall", "allgather", or "local" where nothing leaves the rank
 
+    @cached_property
+    def copies_source(self) -> bool:
+        """Whether its one buffer would hold just what the source does."""
+        buffer, source, *_ = self.routes[0]
+        return self.method == "local" and buffer.tokens.count == source.tokens.count
+
 
 class Tile(NamedTuple):
     """Visible pairs, in the rows and heads of a job's two buffers."""
@@ -151,3 +158,11 @@ class Schedule:
     returns_lse: bool  # whether the LSE comes back with the output
     # Replicated queries: every rank's partial result, or upstream gradient, goes to every rank.
     reduce_replicated: Round | None
+
+    @cached_property
+    def merges_once(self) -> bool:
+        """Whether that round alone makes the output, as in decoding."""
+        rounds = [each for stage in self.forward for each in stage.reduce]
+        if rounds != [self.reduce_replicated] or not self.query.tokens.count:
+            return False
+        return rounds[0].routes[0].buffer.tokens.count == self.query.tokens.count

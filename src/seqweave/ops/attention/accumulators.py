@@ -27,6 +27,12 @@ def merge_(out: Tensor, lse: Tensor, new_out: Tensor, new_lse: Tensor) -> None:
     lse.copy_(torch.logaddexp(old_lse, new_lse))
 
 
+def merged_output(outs: Tensor, lses: Tensor) -> Tensor:
+    """Attention over the keys of all pieces, from [batch, pieces, tokens, heads, size] results."""
+    weights = lses.softmax(1).nan_to_num_(0)  # NaN: no piece has seen a key
+    return (outs * weights).sum(1)
+
+
 class GradAccumulator:
     """[batch, tokens, heads, size] tensors, one for each of `sizes`, that start at zero."""
 
@@ -41,9 +47,9 @@ class GradAccumulator:
             self._tensors = self._initial()
         return self._tensors
 
-    def add(self, where: Selection, parts: Sequence[Tensor]) -> None:
-        """May keep the parts and write to them."""
-        whole = isinstance(where, Sliced) and parts[0].shape[:3] == self.shape
+    def add(self, where: Selection, parts: Sequence[Tensor], keep: bool = True) -> None:
+        """With `keep`, it may keep the parts and write to them."""
+        whole = keep and isinstance(where, Sliced) and parts[0].shape[:3] == self.shape
         if self._tensors is None and whole:
             self._tensors = list(parts)
         else:
@@ -52,7 +58,7 @@ class GradAccumulator:
     def add_pieces(self, where: Selection, step: int, parts: Sequence[Tensor]) -> None:
         """Add [batch, pieces, tokens, heads, size] parts, whose pieces are `step` heads apart."""
         _, pieces, _, heads, _ = parts[0].shape
-        if pieces > 1 and not step:
+        if not step:
             return self.add(where, self._summed(parts))
         totals = self._writable()
         for piece in range(pieces):
@@ -98,9 +104,7 @@ class OnlineSoftmax(GradAccumulator):
         return [out, lse.fill_(-math.inf)]
 
     def _summed(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        outs, lses = parts
-        weights = lses.softmax(1).nan_to_num_(0)  # NaN: no piece has seen a key
-        return [(outs * weights).sum(1), lses.logsumexp(1)]
+        return [merged_output(*parts), parts[1].logsumexp(1)]
 
     def _add(self, where: Selection, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
         if isinstance(where, Sliced):

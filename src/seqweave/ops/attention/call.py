@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,28 +13,32 @@ from seqweave.backends.kernel import Kernel
 from seqweave.backends.protocol import at_least_float32, cast
 from seqweave.comm.cp_group import ALONE, CPGroup
 from seqweave.comm.terms import Terms
+from seqweave.comm.transport import Transport
 from seqweave.encoding import target_of
 from seqweave.ops.attention import executor
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.mask_rows import fetch_rows
-from seqweave.ops.attention.plans import choose, plan_of
+from seqweave.ops.attention.plans import Plan, choose, plan_of
 from seqweave.schedule.planner import make_schedule
-from seqweave.schedule.stages import Schedule
+from seqweave.schedule.stages import AttentionSpec, Schedule
 
 # The output, its [batch, tokens, heads, 1] LSE, a number by which backward is known, and what
 # backward takes in place of the inputs, if anything. The LSE is unset unless someone needs it.
 Results = tuple[Tensor, Tensor, Tensor, list[Tensor]]
+_Result = TypeVar("_Result")
 
 
 def forward(arguments: Arguments) -> Results:
-    with _prepared(arguments, "forward") as (cp_group, schedule, kernel):
-        query, key, value = _with_joint(arguments)
-        run = executor.Forward(schedule, kernel, cp_group.transport, key, value)
-        (out, *rest), kept = run(query, key, value, arguments.sinks)
-        dtype = at_least_float32(query.dtype)
-        lse = _result(rest[0], dtype) if rest else out.new_empty((*out.shape[:3], 1), dtype=dtype)
-        number = torch.full((1,), cp_group.calls, dtype=torch.int64, device="cpu")
-        return _result(out, query.dtype), lse, number, kept
+    out, lse, kept = attend(arguments)
+    if lse is None:
+        lse = out.new_empty((*out.shape[:3], 1), dtype=at_least_float32(out.dtype))
+    number = torch.full((1,), _group(arguments).calls, dtype=torch.int64, device="cpu")
+    return out, lse, number, kept
+
+
+def attend(arguments: Arguments) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """The output, its LSE if someone needs it, and what is kept for backward."""
+    return _run(arguments, "forward", _forward)
 
 
 def backward(
@@ -43,19 +48,40 @@ def backward(
 
     `saved` is what forward kept, or else its output and LSE.
     """
-    with _prepared(arguments, f"backward of call {int(number)}") as (cp_group, schedule, kernel):
-        query, key, value = _with_joint(arguments)
-        run = executor.Backward(schedule, kernel, cp_group.transport, key, value)
-        grads = run(saved if schedule.kept else [query, key, value, *saved], grad_out)
-        if arguments.joint:
-            grads = _without_joint(arguments, grads)
-        grads = [_result(grad, query.dtype) for grad in grads]
-        if (sinks := arguments.sinks) is not None:
-            out, lse = saved
-            share = (sinks[:, None] - lse).exp().masked_fill_(lse == -torch.inf, 0)
-            pull = (grad_out.to(lse.dtype) * out).sum(-1, keepdim=True)
-            grads.append(-(share * pull).sum((0, 1, 3)).to(sinks.dtype))
-        return grads
+    return _run(arguments, f"backward of call {int(number)}", partial(_backward, grad_out, saved))
+
+
+def _forward(
+    arguments: Arguments, schedule: Schedule, kernel: Kernel, transport: Transport
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    query, key, value = _with_joint(arguments)
+    needs_lse = arguments.return_lse or arguments.gradients
+    run = executor.Forward(schedule, kernel, transport, key, value)
+    (out, *rest), kept = run(query, key, value, arguments.sinks, needs_lse)
+    lse = _result(rest[0], at_least_float32(query.dtype)) if rest and needs_lse else None
+    return _result(out, query.dtype), lse, kept
+
+
+def _backward(
+    grad_out: Tensor,
+    saved: list[Tensor],
+    arguments: Arguments,
+    schedule: Schedule,
+    kernel: Kernel,
+    transport: Transport,
+) -> list[Tensor]:
+    query, key, value = _with_joint(arguments)
+    run = executor.Backward(schedule, kernel, transport, key, value)
+    grads = run(saved if schedule.kept else [query, key, value, *saved], grad_out)
+    if arguments.joint:
+        grads = _without_joint(arguments, grads)
+    grads = [_result(grad, query.dtype) for grad in grads]
+    if (sinks := arguments.sinks) is not None:
+        out, lse = saved
+        share = (sinks[:, None] - lse).exp().masked_fill_(lse == -torch.inf, 0)
+        pull = (grad_out.to(lse.dtype) * out).sum(-1, keepdim=True)
+        grads.append(-(share * pull).sum((0, 1, 3)).to(sinks.dtype))
+    return grads
 
 
 def _result(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -65,56 +91,67 @@ def _result(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-@contextlib.contextmanager
-def _prepared(arguments: Arguments, operation: str) -> Iterator[tuple[CPGroup, Schedule, Kernel]]:
-    cp_group: CPGroup = ALONE if arguments.cp_group is None else target_of(arguments.cp_group)
-    query, key, _ = arguments.shards
+def _group(arguments: Arguments) -> CPGroup:
+    return ALONE if arguments.cp_group is None else target_of(arguments.cp_group)
+
+
+def _run(
+    arguments: Arguments,
+    operation: str,
+    body: Callable[[Arguments, Schedule, Kernel, Transport], _Result],
+) -> _Result:
+    cp_group, device = _group(arguments), arguments.query.device
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):
+            return _run(arguments, operation, body)
     fields: dict[str, object] = {"operation": operation}
-    with _without_autocast(query.device):
-        try:
-            plan = plan_of(arguments, cp_group, fields)
-        except Exception as error:  # of any kind, as a mask function or a backend may raise it
-            if arguments.layer and type(error) is ValueError:
-                error.args = (f"in layer {arguments.layer}: {error}",)
-            cp_group.agree(fields, error)
-            raise
-        checked, terms = plan.checked, Terms(operation, arguments.layer, *plan.terms[2:])
-        own = () if checked.layout else (query.size(1), key.size(1))
-        handshake = cp_group.propose(terms, None, own)
-        lengths = handshake.wait() if handshake and own else [own]
-        try:
-            spec, strategy = plan.chosen or choose(plan, arguments, cp_group, lengths)
-        except BaseException:
-            if handshake:
-                handshake.wait()  # only if the ranks agree do they all have this error
-            raise
-        with cp_group.communicating(operation, query.device, handshake):
-            schedule, mask_data = make_schedule(spec, strategy, cp_group.rank), arguments.mask_data
-            if (residual := checked.pattern.residual) is not None:
-                mask_data = fetch_rows(spec, schedule, cp_group.transport, mask_data, query.device)
-            kernel = Kernel(
-                checked.backend,
-                query.device,
-                checked.backend.working_dtype(query.dtype),
-                checked.scale,
-                arguments.softcap,
-                spec.extent,
-                residual,
-                mask_data,
-                arguments.dropout_p,
-                arguments.seed,
-            )
-            yield cp_group, schedule, kernel
+    try:
+        plan = plan_of(arguments, cp_group, fields)
+    except Exception as error:  # of any kind, as a mask function or a backend may raise it
+        if arguments.layer and type(error) is ValueError:
+            error.args = (f"in layer {arguments.layer}: {error}",)
+        cp_group.agree(fields, error)
+        raise
+    own = () if plan.checked.layout else (arguments.query.size(1), arguments.key.size(1))
+    handshake = cp_group.propose(Terms(operation, arguments.layer, *plan.terms[2:]), None, own)
+    lengths = handshake.wait() if handshake and own else [own]
+    try:
+        spec, strategy = plan.chosen or choose(plan, arguments, cp_group, lengths)
+    except BaseException:
+        if handshake:
+            handshake.wait()  # only if the ranks agree do they all have this error
+        raise
+    with cp_group.communicating(operation, device, handshake):
+        schedule, transport = make_schedule(spec, strategy, cp_group.rank), cp_group.transport
+        kernel = plan.kernel or _kernel(plan, arguments, spec, schedule, transport)
+        return body(arguments, schedule, kernel, transport)
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+def _kernel(
+    plan: Plan, arguments: Arguments, spec: AttentionSpec, schedule: Schedule, transport: Transport
+) -> Kernel:
+    checked, query, residual = plan.checked, arguments.query, plan.checked.pattern.residual
+    kernel = Kernel(
+        checked.backend,
+        query.device,
+        checked.backend.working_dtype(query.dtype),
+        checked.scale,
+        arguments.softcap,
+        spec.extent,
+        residual,
+        ()
+        if residual is None
+        else fetch_rows(spec, schedule, transport, arguments.mask_data, query.device),
+        arguments.dropout_p,
+        arguments.seed,
+    )
+    if plan.chosen and residual is None and arguments.seed is None:
+        plan.kernel = kernel
+    return kernel
 
 
 def _with_joint(arguments: Arguments) -> Sequence[Tensor]:
-    if not arguments.joint:
+    if arguments.joint_query is None:
         return arguments.shards
     order = 1 if arguments.joint_strategy == "front" else -1
     pairs = zip(arguments.joint, arguments.shards, strict=True)

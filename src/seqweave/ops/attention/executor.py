@@ -26,8 +26,8 @@ from seqweave.backends.launches import Launch
 from seqweave.backends.protocol import at_least_float32, cast
 from seqweave.comm.record import KernelCall
 from seqweave.comm.transport import TensorSpec, Transport
-from seqweave.ops.attention.accumulators import GradAccumulator, OnlineSoftmax
-from seqweave.ops.attention.wire import Column, Wire, selection
+from seqweave.ops.attention.accumulators import GradAccumulator, OnlineSoftmax, merged_output
+from seqweave.ops.attention.wire import Column, Slot, Wire, selection
 from seqweave.schedule.stages import Buffer, Job, Round, Route, Schedule, Side, Stage
 
 Wait = Callable[[], None]
@@ -96,9 +96,12 @@ class _Pass:
 
     def fetch(self, round: Round) -> Wait:
         """Start sending rows of the sources, and receiving the routes' buffers."""
+        tensors = [each for route in round.routes for each in self.inputs[route.source]]
+        if round.copies_source:
+            self.inputs[round.routes[0].buffer] = tensors
+            return lambda: None
         wire = self.wire(round, results=False)
         outbox = self.allocate(round, wire.outbox_size)
-        tensors = [each for route in round.routes for each in self.inputs[route.source]]
         wire.pack(wire.source_slabs, tensors, outbox)
         arrival = self.start(round, wire, outbox, self.input_names)
 
@@ -112,7 +115,7 @@ class _Pass:
         return finish
 
     def release(self, round: Round) -> None:
-        if round not in self.schedule.kept:
+        if round not in self.schedule.kept and not round.copies_source:
             self.held -= self.wires[round, False].inbox_size
             self.transport.buffers.give_back(self.inboxes.pop(round))
         for route in round.routes:
@@ -137,12 +140,17 @@ class _Pass:
                         targets = total.unset([part.dtype for part in parts])
                         for slot, target, part in zip(own, targets, parts, strict=True):
                             slot.in_tensor(target).copy_(part)
+                    elif parts[0].dim() == 4:
+                        total.add(own[0].where, parts, keep=False)
                     else:
-                        total.add_pieces(own[0].where, own[0].step, parts)
+                        self.add_pieces(total, own[0], parts)
             self.held -= wire.inbox_size
             self.transport.buffers.give_back(inbox)
 
         return finish
+
+    def add_pieces(self, total: GradAccumulator, slot: Slot, parts: Sequence[Tensor]) -> None:
+        total.add_pieces(slot.where, slot.step, parts)
 
     def start(
         self, round: Round, wire: Wire, outbox: Tensor, names: dict[Side, str]
@@ -173,7 +181,7 @@ class _Pass:
     def unpack(self, round: Round, wire: Wire, inbox: Tensor) -> None:
         for slot in wire.buffer_slab.slots:
             buffer = round.routes[slot.route].buffer
-            self.inputs.setdefault(buffer, []).append(slot.in_bytes(inbox).squeeze(1))
+            self.inputs.setdefault(buffer, []).append(slot.in_bytes(inbox))
 
     def wire(self, round: Round, results: bool) -> Wire:
         if (round, results) not in self.wires:
@@ -222,12 +230,13 @@ class Forward(_Pass):
     accumulator = OnlineSoftmax
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, needs_lse: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The output with, if it returns, its [batch, tokens, heads, 1] LSE; and what is kept."""
         schedule = self.schedule
         self.inputs = {schedule.query: [query], schedule.key: [key, value]}
         self.kept: list[Tensor] = []
+        self.drops_lse = schedule.merges_once and sinks is None and not needs_lse
         if sinks is not None:  # a sink is a key whose value is zero
             self.total(schedule.query).tensors()[1].copy_(sinks[:, None])
         self.run(schedule.forward)
@@ -240,6 +249,12 @@ class Forward(_Pass):
 
     def merge(self, job: Job, launch: Launch, results: Sequence[Tensor]) -> None:
         self.total(job.query).add(launch.rows, results)
+
+    def add_pieces(self, total: GradAccumulator, slot: Slot, parts: Sequence[Tensor]) -> None:
+        if self.drops_lse:  # which would take as many kernels as the output
+            total.add(slot.where, [merged_output(*parts)])
+        else:
+            super().add_pieces(total, slot, parts)
 
     def result_sizes(self, side: Side) -> Sequence[int]:
         return self.value_size, 1

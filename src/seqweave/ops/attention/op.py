@@ -1,5 +1,9 @@
-"""Attention as a custom op, which `torch.compile` keeps whole and in order."""
+"""Attention as a custom op, which `torch.compile` keeps whole and in order.
 
+Where nothing would see the op, its body is called directly, which spares the host the dispatcher.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +25,47 @@ _SCHEMA = (
     "bool gradients, bool return_lse, bool may_keep"
 )
 _DIFFERENTIABLE = 7  # the leading arguments
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
+
+def run(arguments: Arguments) -> tuple[Tensor, Any]:
+    """The output, and its LSE if `return_lse` is set."""
+    if torch.compiler.is_compiling() or not _is_unobserved(arguments):
+        return attention_op(*arguments)[:2]
+    if arguments.gradients:
+        return _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)
+    return _directly(call.attend, arguments)[:2]
+
+
+@_torch.compiler.never_compiled
+def _is_unobserved(arguments: Arguments, *others: Tensor) -> bool:
+    tensors = *arguments[:_DIFFERENTIABLE], *arguments.mask_data, *others
+    return (
+        _PLAIN.issuperset(map(type, tensors))
+        and not _torch.dispatch.is_observed()
+        and not arguments.query.is_meta
+    )
+
+
+@_torch.compiler.never_compiled
+def _directly(body: Callable[..., Any], *arguments: Any) -> Any:
+    """As the dispatcher would call it."""
+    with _torch.dispatch.DisableTorchFunction(), _torch.dispatch.below_autograd():
+        return body(*arguments)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    @_torch.compiler.never_compiled
+    def forward(ctx: Any, *tensors_and_arguments: Any) -> tuple[Tensor, Tensor]:
+        arguments = tensors_and_arguments[-1]
+        results = _directly(call.forward, arguments)
+        _save(ctx, arguments, results)
+        return results[:2]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, grad_out)[:_DIFFERENTIABLE], None
 
 
 @torch.library.custom_op(
@@ -106,11 +151,17 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
         )
     if grad_out is None:  # the peers still need this rank's part
         grad_out = arguments.query.new_zeros(ctx.out_shape)
-    grads = iter(
-        _backward_op(
-            grad_out, saved, ctx.number, *arguments._replace(deferred_error=deferred_error)
-        )
-    )
+    arguments = arguments._replace(deferred_error=deferred_error)
+    # The op refuses a second derivative, and a batch of gradients.
+    if (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or _torch.dispatch.is_legacy_batched(grad_out)
+        or not _is_unobserved(arguments, grad_out)
+    ):
+        grads = iter(_backward_op(grad_out, saved, ctx.number, *arguments))
+    else:
+        grads = iter(_directly(call.backward, arguments, grad_out, saved, ctx.number))
     return (
         *(None if tensor is None else next(grads) for tensor in tensors),
         *([None] * len(each) if isinstance(each, list) else None for each in ctx.settings),

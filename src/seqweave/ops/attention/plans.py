@@ -6,20 +6,22 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from seqweave.backends import registry
+from seqweave.backends.kernel import Kernel
 from seqweave.comm.cp_group import CPGroup
 from seqweave.comm.terms import Terms
+from seqweave.encoding import freeze
 from seqweave.layouts import placements
-from seqweave.layouts.placements import Placement, read_layout
-from seqweave.masks.expressions import read_mask
+from seqweave.layouts.placements import Placement
 from seqweave.ops.attention.arguments import Arguments, Checked, check
 from seqweave.ops.attention.single_pass import single_pass_strategy
 from seqweave.schedule import cost
 from seqweave.schedule.stages import AttentionSpec, Strategy
 
 _KEPT = 32  # signatures
-_READ_AT_EVERY_CALL = frozenset(("dense", "blocks", "function", "traced"))  # kinds of mask
+_read: dict[int, tuple[Sequence[Tensor], Hashable]] = {}
 
 
 @dataclass
@@ -27,21 +29,21 @@ class Plan:
     checked: Checked
     terms: Terms
     chosen: tuple[AttentionSpec, Strategy] | None = None  # kept only if the layouts are given
+    kernel: Kernel | None = None  # kept only if it also holds no tensor of one call
 
 
 def plan_of(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) -> Plan:
     """Raises for a wrong argument, having filled `fields` with what it could."""
     signature, known = _signature(arguments), cp_group.plans
-    plan = known.pop(signature, None)
-    if not plan or registry.choose(arguments.backend, plan.checked.request) is not (
-        plan.checked.backend
-    ):
-        checked = check(arguments, cp_group, fields)
-        plan = Plan(checked, cp_group.terms(fields, _traffic(checked, fields)))
+    plan = known.get(signature)
+    if plan and registry.choose(arguments.backend, plan.checked.request) is plan.checked.backend:
+        return plan
+    checked = check(arguments, cp_group, fields)
+    plan = Plan(checked, cp_group.terms(fields, _traffic(checked, fields)))
     if signature is not None:
+        if len(known) >= _KEPT:
+            known.clear()
         known[signature] = plan
-        if len(known) > _KEPT:
-            known.pop(next(iter(known)), None)
     return plan
 
 
@@ -60,27 +62,43 @@ def choose(
     return spec, strategy
 
 
+def are_structured(*specs: str) -> bool:
+    """Whether the values of these layouts and masks lie on the host, and say all about them."""
+    joined = " ".join(specs)
+    return not (
+        "dense" in joined or "blocks" in joined or "function" in joined or "traced" in joined
+    )
+
+
 def _signature(arguments: Arguments) -> Hashable:
     """All that `check` and `choose` read, or None for a call that must be looked at anew."""
-    layout_spec, kv_spec, mask_spec = arguments[12:15]
-    if arguments.deferred_error or not _READ_AT_EVERY_CALL.isdisjoint(mask_spec.split()):
-        return None
-    try:
-        values = (
-            layout_spec and read_layout(layout_spec, arguments.layout_data).digest,
-            kv_spec and read_layout(kv_spec, arguments.kv_layout_data).digest,
-            mask_spec and read_mask(mask_spec, arguments.mask_data),
-        )
-    except ValueError:  # `check` says so, with the fields that an error shows
+    specs = arguments.layout_spec, arguments.kv_layout_spec, arguments.mask_spec
+    if arguments.deferred_error or not are_structured(*specs):
         return None
     return (
         *[t if t is None else (t.shape, t.dtype, t.device) for t in arguments[:8]],
-        values,
-        arguments[14:17],  # all other settings but the layer
-        arguments[19:],
+        _values(arguments.layout_data),
+        _values(arguments.kv_layout_data),
+        *map(freeze, arguments.mask_data),
+        specs,
+        arguments.joint_strategy,
+        arguments.backend,
+        arguments[Arguments._fields.index("scale") :],
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cuda.cudnn_sdp_enabled(),
     )
+
+
+def _values(data: Sequence[Tensor]) -> Hashable:
+    """A `Layout`'s own tuple never changes, so it is read once. A graph reuses its buffers."""
+    if known := _read.get(id(data)):
+        return known[1]
+    values = tuple(map(freeze, data))
+    if isinstance(data, tuple):
+        if len(_read) >= _KEPT:
+            _read.clear()
+        _read[id(data)] = data, values
+    return values
 
 
 def _traffic(checked: Checked, fields: dict[str, object]) -> object:

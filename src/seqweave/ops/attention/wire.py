@@ -31,7 +31,10 @@ class Column(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A tensor's part of a slab, as [batch, pieces, tokens, heads, size]."""
+    """A tensor's part of a slab, as [batch, pieces, tokens, heads, size].
+
+    A lone piece has no dimension of pieces, which spares a view at each end.
+    """
 
     route: int
     where: Selection  # in the tensor: these tokens, and the heads of all the pieces
@@ -47,6 +50,8 @@ class Slot(NamedTuple):
 
     def in_tensor(self, tensor: Tensor) -> Tensor:
         part = self.where.take(tensor)
+        if len(self.shape) == 4:
+            return part
         batch, token, head, element = part.stride()
         return part.as_strided(self.shape, (batch, self.step * head, token, head, element))
 
@@ -127,14 +132,17 @@ class Box:
             where = selection(self.batch, rows, heads, self.device)
             for dtype, size in columns:
                 across = row // dtype.itemsize
-                shape = self.batch, run.count, tokens, len(piece.heads), size
-                strides = across, tokens * self.batch * across, self.batch * across, size, 1
+                shape = [self.batch, tokens, len(piece.heads), size]
+                strides = [across, self.batch * across, size, 1]
+                if run.count > 1:
+                    shape.insert(1, run.count)
+                    strides.insert(1, tokens * self.batch * across)
                 offset = next(offsets) // dtype.itemsize
-                slots.append(Slot(route, where, step, dtype, shape, strides, offset))
+                slots.append(Slot(route, where, step, dtype, (*shape,), (*strides,), offset))
         joint = None
         if len(slots) > 1 and len(set(chain(*self.columns))) == 1 and row == sum(widths):
-            first, heads_in_all = slots[0], sum(slot.shape[3] for slot in slots)
-            joint = first._replace(shape=(*first.shape[:3], heads_in_all, first.shape[4]))
+            first, heads_in_all = slots[0], sum(slot.shape[-2] for slot in slots)
+            joint = first._replace(shape=(*first.shape[:-2], heads_in_all, first.shape[-1]))
         return Slab(tuple(slots), joint)
 
     def _widths(self, pieces: Sequence[Piece]) -> list[int]:
@@ -188,7 +196,9 @@ class Wire:
     def pack(self, slabs: Sequence[Slab], tensors: Sequence[Tensor], outbox: Tensor) -> None:
         for slots, joint in slabs:
             parts = [slot.in_tensor(tensor) for slot, tensor in zip(slots, tensors, strict=True)]
-            if joint:  # CUDA's `cat` is one kernel for up to four dimensions
+            if joint and len(joint.shape) == 4:
+                torch.cat(parts, -2, out=joint.in_bytes(outbox))
+            elif joint:  # CUDA's `cat` is one kernel for up to four dimensions
                 into = joint.in_bytes(outbox).squeeze(0)
                 torch.cat([part.squeeze(0) for part in parts], -2, out=into)
             else:

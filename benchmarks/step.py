@@ -77,10 +77,10 @@ def decoding(parallelise, tokens=IMAGE):
     return torch.no_grad()(lambda: model(ids[:, :1], cache=cache))
 
 
-def autoencoder(parallelise):
+def autoencoder(parallelise, frames=FRAMES):
     model = diffusers.AutoencoderKLWan(base_dim=2, z_dim=2, latents_mean=[0, 0], latents_std=[1, 1])
     parallelise(model.eval())
-    latents = torch.randn(1, 2, 1 + FRAMES // 4, 8, 2)
+    latents = torch.randn(1, 2, 1 + frames // 4, 8, 2)
     return torch.no_grad()(lambda: model.decode(latents))
 
 

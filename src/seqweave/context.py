@@ -20,7 +20,6 @@ from seqweave.config import ContextParallelConfig
 from seqweave.encoding import handle_of, integers
 from seqweave.layouts.layout import Layout
 from seqweave.ops.boundary import forward_boundary_op
-from seqweave.ops.same import same_op
 from seqweave.ops.tangents import tangent_error
 from seqweave.ops.unshard import all_gather, check_dim, positions_op, unshard_op
 from seqweave.schedule.clusters import Cluster, as_cluster
@@ -195,9 +194,6 @@ class ContextParallel:
     def _fail_forward(self, error: BaseException) -> None:
         """Make the peers raise too, naming this rank and its error. It does not wait for them."""
         self._cp_group.fail_forward(error)
-
-    def _check_same(self, tensors: list[Tensor], names: str, notes: str) -> None:
-        same_op(self._handle, tensors, names, notes)
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Record]:

@@ -31,6 +31,9 @@ def freeze(tensor: Tensor) -> Frozen:
 
 
 def integers(values: Sequence[int]) -> Tensor:
+    """As int64 on the host. A `SymInt` among them stays symbolic."""
+    if any(isinstance(each, torch.SymInt) for each in values):  # `torch.tensor` may specialise it
+        return torch.stack([torch.full((), n, dtype=torch.int64, device="cpu") for n in values])
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 

@@ -16,7 +16,6 @@ from seqweave.backends import graphs, hardware, launches, registry
 from seqweave.backends.kernels import flex
 from seqweave.comm import transport
 from seqweave.ops.attention import call, op
-from seqweave.ops.attention.arguments import Arguments
 from seqweave.schedule import planner
 from tests.backends.stand_ins.machine import machine
 
@@ -41,14 +40,13 @@ class Uploads(TorchDispatchMode):
         return result
 
 
-def both_ways(*flat):
+def both_ways(arguments):
     """The custom op's two bodies; the op itself would answer meta tensors with its fake."""
-    arguments = Arguments(*flat)
     arguments = arguments._replace(gradients=True, may_keep=True)
     out, lse, number, kept = call.forward(arguments)
     grads = call.backward(arguments, out, kept or [out, lse], number)
     assert [grad.shape for grad in grads] == [each.shape for each in arguments.shards]
-    return out, lse, number, kept
+    return out, lse
 
 
 @contextlib.contextmanager
@@ -57,7 +55,7 @@ def on_meta():
     with (
         machine("cuda"),
         mock.patch.object(registry, "failure", lambda backend, request: None),
-        mock.patch.object(op, "attention_op", both_ways),
+        mock.patch.object(op, "run", both_ways),
         mock.patch.object(transport, "carried_devices", lambda group: {"meta"}),
         mock.patch.object(transport, "open_device_channel", lambda *_: nowhere),
     ):

@@ -1,8 +1,9 @@
-"""Ranks that fall out of step: after an error in a model, or with two threads."""
+"""A step's handshakes, and ranks that fall out of step: after an error, or with two threads."""
 
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import seqweave as sw
+from benchmarks import step as steps
 from tests.reference import inputs, reference
 
 
@@ -64,6 +66,62 @@ def test_a_rank_that_skips_its_backward_does_not_mix_batches(ranks):
         elif cp.rank != 1:
             with pytest.raises(sw.RankMismatchError, match="rank 1 has left this step"):
                 out.sum().backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["flux", "training", "decoding", "autoencoder"])
+def test_a_repeated_step_of_a_model_has_few_collectives_on_the_host(ranks, name):
+    short = {"frames": 9} if name == "autoencoder" else {}
+    assert 0 < steps.host_collectives(getattr(steps, name)(sw.enable_parallelism, **short)) <= 4
+
+
+@pytest.mark.ranks(3)
+def test_a_call_outside_a_model_keeps_its_own_handshake(ranks):
+    cp = sw.ContextParallel()
+    shards, _ = batch(cp, 0)
+    for _ in range(2):
+        with forward_pass(cp):
+            sw.attention(*shards, cp=cp), sw.attention(*shards, cp=cp)
+    assert steps.host_collectives(lambda: [sw.attention(*shards, cp=cp) for _ in range(5)]) == 5
+
+
+@pytest.mark.ranks(3)
+def test_a_difference_that_leaves_the_sizes_alone_is_named_by_the_end_of_the_step(ranks):
+    cp = sw.ContextParallel(timeout=100_000)
+    shards, _ = batch(cp, 0)
+    one, keys = sw.Layout.replicated(1, 3), sw.Layout.contiguous(12, 3)
+
+    def decode(window):
+        with forward_pass(cp):
+            for mask in sw.SlidingWindow(9), sw.SlidingWindow(window):
+                query, key, value = shards
+                sw.attention(query[:, :1], key, value, cp=cp, layout=one, kv_layout=keys, mask=mask)
+
+    assert steps.host_collectives(lambda: decode(5)) == 2
+    with pytest.raises(sw.RankMismatchError, match=r"mask: .* on ranks 0, 2; .* on rank 1"):
+        decode(5 + cp.rank % 2)
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_that_waits_for_its_device_learns_that_a_peer_is_lost(ranks):
+    cp, aborted = sw.ContextParallel(group=dist.new_group()), threading.Event()
+    shards, layout = batch(cp, 0)[0], sw.Layout.contiguous(12, 3)
+    channel = cp._cp_group.transport.channel
+    channel.device_channels["a stand-in"] = SimpleNamespace(close=lambda failed: aborted.set())
+
+    def step(lost):
+        with forward_pass(cp):
+            for _ in range(2):
+                sw.attention(*shards, cp=cp, layout=layout)
+            dist.barrier()
+            if cp.rank == lost:
+                channel.abandon("it is lost")
+            assert lost is None or aborted.wait(60)  # as a device waits for its transfers
+
+    step(None)
+    with pytest.raises(sw.CommunicationError, match="lost"):
+        step(1)
+    dist.barrier()
 
 
 def two_streams(contexts, calls=40):

@@ -1,8 +1,12 @@
 import pytest
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import seqweave as sw
 from seqweave.models.inputs import check_same_inputs
+from seqweave.ops.digests import digests
 
 
 def arguments():
@@ -11,6 +15,8 @@ def arguments():
         "latents": torch.randn(2, 4096, 8),
         "half": torch.randn(2, 4096, 8).bfloat16(),
         "ids": torch.randint(100, (2, 50)),
+        "mask": torch.rand(300, 300) < 0.5,
+        "steps": torch.arange(3),
         "bias": torch.tensor([0, -torch.inf, torch.nan, torch.finfo().min]),
         "rotary": torch.randn(5, dtype=torch.complex64),
         "empty": torch.empty(0, 3),
@@ -25,6 +31,8 @@ CHANGES = [
     ("latents", lambda given: given.pop("latents")),
     ("half", lambda given: given["half"][1, 77].neg_()),
     ("ids", lambda given: given["ids"][1, 7].add_(1)),
+    ("mask", lambda given: given["mask"][7, 7].logical_not_()),
+    ("steps", lambda given: given["steps"].add_(1)),
     ("bias", lambda given: given["bias"][0].fill_(torch.nan)),
     ("rotary", lambda given: given["rotary"].imag.neg_()),
     ("extras", lambda given: given["extras"].update(scale=0.6)),
@@ -71,3 +79,51 @@ def test_the_check_survives_compilation():
         doubled(torch.full((3,), float(cp.rank), requires_grad=True), 1)
     with pytest.raises(sw.RankMismatchError, match="argument steps"):
         doubled(torch.ones(3), cp.rank)
+
+
+class Work(TorchDispatchMode):
+    """The bytes that operators other than views read and write."""
+
+    read = written = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.read += sum(getattr(each, "nbytes", 0) for each in tree_leaves(args))
+            self.written += sum(getattr(each, "nbytes", 0) for each in tree_leaves(result))
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_tensor_is_read_once_until_it_changes(dtype):
+    cache = torch.randn(2, 8, 4096, 32).to(dtype).transpose(1, 2)
+    digests([torch.zeros_like(cache)])  # which makes the weights
+    for reads in 1, 0, 1:
+        with Work() as work:
+            digests([cache.detach()])
+        assert work.read / cache.nbytes == pytest.approx(reads, abs=0.05)
+        assert work.written / cache.nbytes < 0.05
+        if not reads:
+            cache[1, 5].neg_()
+
+
+@pytest.mark.ranks(3)
+def test_a_buffer_that_a_collective_fills_anew_is_not_taken_to_differ():
+    cp, buffer = sw.ContextParallel(), torch.empty(2**14)
+    for _ in range(2):
+        latents = torch.randn(2**14) if cp.rank == 0 else buffer
+        dist.broadcast(latents, 0)
+        check_same_inputs(cp, {"latents": latents})
+    with pytest.raises(sw.RankMismatchError, match="argument latents"):
+        check_same_inputs(cp, {"latents": latents.add_(cp.rank)})
+
+
+@pytest.mark.ranks(3)
+def test_extras_travel_with_the_inputs_and_the_first_must_be_equal():
+    cp, messages = sw.ContextParallel(), ["the weights differ", "the seeds differ"]
+    calls = cp._cp_group.calls
+    seen = check_same_inputs(cp, {}, False, torch.tensor([5, 6, cp.rank]), messages)
+    assert seen.tolist() == [[5, 6, rank] for rank in range(3)]
+    assert cp._cp_group.calls == calls + 1
+    with pytest.raises(sw.RankMismatchError, match=r"the seeds differ \(rank 2 against rank 0"):
+        check_same_inputs(cp, {}, False, torch.tensor([5, cp.rank // 2]), messages)

@@ -3,6 +3,7 @@
 from seqweave._torch import (
     autograd,
     compiler,
+    cuda_graphs,
     data_parallel,
     dispatch,
     distributed,
@@ -10,4 +11,13 @@ from seqweave._torch import (
     modules,
 )
 
-__all__ = ["autograd", "compiler", "data_parallel", "dispatch", "distributed", "kernels", "modules"]
+__all__ = [
+    "autograd",
+    "compiler",
+    "cuda_graphs",
+    "data_parallel",
+    "dispatch",
+    "distributed",
+    "kernels",
+    "modules",
+]

@@ -16,6 +16,8 @@ current_functorch_transform = retrieve_current_functorch_interpreter
 unwrap_for_grad = torch._C._functorch._unwrap_for_grad
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
+_BEFORE_MODES = "Conjugate", "Negative", "ZeroTensor", "ADInplaceOrView", "PythonTLSSnapshot"
+
 # Where each transform of `torch.func` takes its function, then its tensors. The others use these.
 FUNC_TRANSFORMS = {
     "vmap": (torch._functorch.apis, "vmap_impl"),
@@ -92,6 +94,22 @@ def vmap_allowed() -> Any:
         for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
             key = getattr(torch.DispatchKey, f"FuncTorch{name}")
             guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@contextlib.contextmanager
+def recording() -> Any:
+    """Turn autograd on again in an op's kernel.
+
+    That runs below autograd, and under a dispatch mode also below every key that comes before it.
+    """
+    keys = torch._C._dispatch_tls_local_exclude_set()
+    for name in _BEFORE_MODES:
+        keys = keys.remove(torch._C._parse_dispatch_key(name))
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys),
+        torch.inference_mode(False),
+    ):
         yield
 
 

@@ -43,6 +43,10 @@ def is_observed() -> bool:
     )
 
 
+def register_ordered_effect(library: torch.library.Library, name: str) -> None:
+    library._register_effectful_op(name, torch.library.EffectType.ORDERED)
+
+
 def version(tensor: Tensor) -> int:
     """Counts the changes in place to a tensor and its views. Inference tensors have no count."""
     return tensor._version

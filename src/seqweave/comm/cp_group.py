@@ -45,7 +45,13 @@ class CPGroup:
     @property
     def peers(self) -> HostChannel | None:
         """The channel, if calls are compared."""
-        return self.transport.channel if self.check else None
+        return self.transport.channel if self.check and not self.transport.graphed else None
+
+    @property
+    def step(self) -> int | None:
+        """A number for the model's call that is under way, if calls are compared."""
+        channel = self.peers
+        return channel.epoch if channel and channel.step else None
 
     def terms(self, fields: Mapping[str, object], traffic: object = None) -> Terms:
         """The `fields` must decide the sizes of the call's messages, or else `traffic` must."""
@@ -62,7 +68,7 @@ class CPGroup:
         if channel := self.transport.channel:
             channel.check_alive()
             channel.caller = threading.get_ident()
-        if channel is None or not self.check:
+        if (channel := self.peers) is None:
             if error:
                 raise error
             return None
@@ -124,7 +130,7 @@ class CPGroup:
         try:
             if channel and channel.caller != threading.get_ident():
                 raise two_threads(channel)
-            call = steps.begin_call(channel) if channel and self.check else None
+            call = steps.begin_call(channel) if channel and self.peers else None
             transport.begin_call(device, handshake, call.rounds if call else None)
             yield
             if call and call.rounds is None:
@@ -132,7 +138,7 @@ class CPGroup:
             elif call and len(call.rounds or ()) != len(transport.rounds):
                 raise RuntimeError(f"{operation} has fewer rounds than the same call had before")
         except BaseException as error:
-            if channel and not (handshake and handshake.refused):
+            if channel and not (transport.graphed or (handshake and handshake.refused)):
                 channel.abandon(f"{operation} raised {error!r}")
             raise
         finally:
@@ -141,6 +147,37 @@ class CPGroup:
                 channel.lock.release()
         if channel and call:
             steps.stop_if_deserted(channel, transport.pad)
+
+    def expects(self, calls: Sequence[Terms]) -> bool:
+        """Whether all of these calls may go ahead now with no handshake."""
+        channel = self.peers
+        return channel is None or steps.expects(channel, calls)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Calls inside go into a CUDA graph. They ask no one, and no peer counts on them."""
+        if self.size > 1 and "cuda" in self.transport.staged:
+            raise ValueError("transfers over gloo go through the host")
+        self.transport.graphed = True
+        try:
+            yield
+        finally:
+            self.transport.graphed = False
+
+    @contextlib.contextmanager
+    def replaying(self, calls: Sequence[Terms]) -> Iterator[None]:
+        """The block makes these calls, which the ranks expect, even if it runs no Python."""
+        if channel := self.transport.channel:
+            channel.check_alive()
+        if peers := self.peers:
+            steps.go_ahead(peers, calls)
+        try:
+            with self.capturing():
+                yield
+        except BaseException as error:
+            if channel:
+                channel.abandon(f"a CUDA graph raised {error!r}")
+            raise
 
 
 ALONE = CPGroup(Transport(None, (0,), 0), None, check=True)

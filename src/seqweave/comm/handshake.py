@@ -197,10 +197,7 @@ def _replies(
     def catch_up(calls: int) -> None:
         try:
             while script.passed < calls:
-                call = script.expected()
-                assert call is not None, "all ranks have the same script"
-                script.advance(call)
-                pad(call)
+                pad(script.advance())
         except BaseException as error:
             channel.abandon(f"{doing} raised {error!r}")
             raise

@@ -13,6 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,9 +82,20 @@ class HostChannel:
         gloo pairs a group's collectives by their order alone.
         """
         if self.lookout is None:
-            self.lookout = Lookout(self.store, self.rank, self.size, self.script)
-            weakref.finalize(self, self.lookout.stopped.set)
             self.control = self._connect(dist.PrefixStore("control", self.store))
+            probe = partial(HostChannel._probe, weakref.proxy(self))
+            self.lookout = Lookout(self.store, self.rank, self.size, self.script, probe)
+            weakref.finalize(self, self.lookout.stopped.set)
+
+    def _probe(self) -> None:
+        """gloo refuses a receive from a peer whose connection has closed."""
+        control = self.control
+        for peer in set(range(self.size)) - {self.rank} if control and self.device_channels else ():
+            try:
+                control.recv([_bytes(1)], peer, _NEVER_SENT)
+            except RuntimeError:
+                self.lost("waiting for the device", peer)
+                return
 
     def release(self) -> None:
         if error := shutdown.uncaught_error():

@@ -88,12 +88,16 @@ class Script:
         call = self.expected(later) if self._open and not self._opening else None
         return call if call and (call.place, call.traffic) == (terms.place, terms.traffic) else None
 
-    def advance(self, call: Call) -> None:
-        """Past the expected call."""
+    def advance(self, terms: Terms | None = None) -> Call:
+        """Past the expected call, which this rank makes on these terms, or else pads."""
+        call = self.expected()
+        assert call is not None, "all ranks have the same script"
+        self.unasked += [terms] if terms else []
         self._step.append(call)
         self._at += 1
         self.passed += 1
         self.total += 1
+        return call
 
     def end_stretch(self) -> list[Terms]:
         unasked, self.unasked, self.passed = self.unasked, [], 0

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 
 from seqweave import _torch
+from seqweave.backends import hardware
 from seqweave.comm.handshake import Handshake, Pad, announce_failure, two_threads
 from seqweave.comm.host_channel import HostChannel
 from seqweave.comm.script import Call
@@ -54,7 +55,9 @@ def propose(
 ) -> Handshake | None:
     """The call's handshake, or None if it may go ahead without one."""
     _notice_failed_backward(channel)
-    if not (error or numbers) and may_go_ahead(channel) and (call := channel.script.match(terms)):
+    call = None if error or numbers or not _runs_step(channel) else channel.script.match(terms)
+    # A call that is being captured sends nothing yet, so no peer may pad it.
+    if call and not (call.rounds and hardware.is_capturing(call.rounds[0].device)):
         channel.agreed = call, terms
         return None
     channel.agreed = None
@@ -75,7 +78,16 @@ def propose(
     return handshake
 
 
-def may_go_ahead(channel: HostChannel) -> bool:
+def expects(channel: HostChannel, calls: Sequence[Terms]) -> bool:
+    return _runs_step(channel) and all(map(channel.script.match, calls, range(len(calls))))
+
+
+def go_ahead(channel: HostChannel, calls: Sequence[Terms]) -> None:
+    for terms in calls:
+        channel.script.advance(terms)
+
+
+def _runs_step(channel: HostChannel) -> bool:
     """Whether the caller is the one who runs the open step."""
     if channel.step is None or channel.asking is not None:
         return False
@@ -86,8 +98,9 @@ def begin_call(channel: HostChannel) -> Call | None:
     """The script's entry for the call that was just proposed. The peers may now count on it."""
     (call, terms), channel.agreed = channel.agreed or (None, None), None
     if terms:
-        channel.script.advance(call)
-        channel.script.unasked.append(terms)
+        channel.script.advance(terms)
+    elif call is None and channel.script.unasked and channel.asking is None:
+        raise RuntimeError("inside a step, each use of `communicating` needs its own `agree`")
     return call
 
 

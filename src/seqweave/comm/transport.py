@@ -70,6 +70,8 @@ class Transport:
         self.rounds: list[_Round] = []  # those that the latest call has started
         self.promised: list[_Round] | None = None  # those that the peers expect, if it did not ask
         self.fake = False  # the group only pretends to have other ranks
+        self.graphed = False  # calls belong to a CUDA graph, whose owner answers to the peers
+        self.staged: set[str] = set()  # the types of device whose tensors have gone over gloo
         self._unopened: set[str] = set()
         self._direct: dict[str, DeviceChannel] = {}
         self._recorded_streams = False
@@ -96,7 +98,7 @@ class Transport:
             self._direct[device.type].captured = True
 
     def end_call(self) -> None:
-        self.buffers.end_call(keep=self._recorded_streams)
+        self.buffers.end_call(keep=self._recorded_streams and not self.graphed)
 
     def pad(self, call: Call) -> None:
         """Make a call's rounds with zeros, for peers that have begun it."""
@@ -140,6 +142,7 @@ class Transport:
         staged = self.size > 1 and not direct and inbox.device.type != "cpu"
         source, target = outbox, inbox
         if staged:
+            self.staged.add(inbox.device.type)
             source, target = outbox.cpu(), torch.empty_like(inbox, device="cpu")
         doing, works = f"{operation}, exchanging {contents}", list[Work]()
         try:
@@ -153,7 +156,7 @@ class Transport:
                     options = dist.AllToAllOptions()
                     works = [(group.alltoall_base(target, source, *splits, options), None)]
         except RuntimeError as error:
-            if channel is None:
+            if channel is None or self.graphed:
                 raise
             raise channel.lost(doing) from error
 

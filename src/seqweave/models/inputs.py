@@ -23,6 +23,7 @@ def check_same_inputs(
     arguments: Mapping[str, Any],
     fields: bool = False,
     extras: Tensor | None = None,
+    messages: Sequence[str] = (),
 ) -> Tensor:
     """Raise `RankMismatchError` on all ranks, naming an argument that differs beyond rounding.
 
@@ -30,7 +31,8 @@ def check_same_inputs(
     dataclasses for tensors. Other objects compare by type. This can be traced, and does nothing
     with `check=False`.
 
-    `extras` are up to 15 int64 on the CPU, which travel in the same handshake and may differ.
+    `extras` are up to 15 int64 on the CPU, which travel in the same handshake. The first few
+    must be equal on all ranks: `messages` has one line for each, to raise. The others may differ.
     The result has every rank's, as `[ranks, extras]`, or with `check=False` only this rank's.
     """
     extras = integers([]) if extras is None else extras
@@ -47,7 +49,8 @@ def check_same_inputs(
             else:
                 plain = leaf is None or isinstance(leaf, (int, str))
                 notes.append(f"{name}={repr(leaf) if plain else type(leaf).__name__}")
-    return same_op(cp._handle, tensors, "\n".join(names), "\n".join(notes), extras, cp.size)
+    texts = "\n".join(names), "\n".join(notes)
+    return same_op(cp._handle, tensors, *texts, extras, "\n".join(messages), cp.size)
 
 
 def broadcast(cp: ContextParallel, value: Any) -> Any:

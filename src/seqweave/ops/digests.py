@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from seqweave import _torch
 from seqweave.encoding import freeze
 
+DIGEST_SIZE = 8  # bytes
 _SMALL = 2**14  # bytes; such a tensor goes to the host as it is, and at every call
 _WIDTH = 1024  # elements of a row, which is reduced to a few numbers
 _BUCKETS = 128  # a sketch has this many parts, so that a local change stands out
@@ -39,6 +40,11 @@ def digests(tensors: Sequence[Tensor]) -> list[bytes]:
 def sketches(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each bucket's norm and random projections, which differ by about as much as the buckets."""
     return _remembered(tensors, _sketches)
+
+
+def forget(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        _known_of(tensor).clear()
 
 
 def _remembered(tensors: Sequence[Tensor], find: Callable[[list[Tensor]], list[Any]]) -> list[Any]:
@@ -78,7 +84,7 @@ def _digests(tensors: list[Tensor]) -> list[bytes]:
         bytes(order) + b"".join(freeze(part).content for part in parts)
         for order, parts in zip(orders, summaries, strict=True)
     )
-    return [hashlib.blake2b(each, digest_size=8).digest() for each in contents]
+    return [hashlib.blake2b(each, digest_size=DIGEST_SIZE).digest() for each in contents]
 
 
 def _memory_order(tensor: Tensor) -> list[int]:

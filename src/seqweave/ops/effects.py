@@ -1,5 +1,6 @@
 """Tell the compiler that an op communicates."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,18 +10,35 @@ from torch.utils import checkpoint
 
 from seqweave import _torch
 
+_library = torch.library.Library("seqweave", "FRAGMENT")
+
 
 def mark_communicating(op: CustomOpDef) -> None:
     """Keep the op and its order, even on a rank that does not use its result."""
     op.register_effect(torch.library.EffectType.ORDERED)
-    op.register_torch_dispatch(_torch.compiler.FunctionalTensorMode, _when_compiled)
+    _register_modes(op)
+
+
+def define_communicating(name: str, schema: str, body: Callable[..., Any], fake: Any) -> Any:
+    """An op with no gradient. It spares each call the Python layers of a `custom_op`."""
+    torch.library.define(name, schema, lib=_library)
+    torch.library.impl(name, "default", _torch.compiler.never_compiled(body), lib=_library)
+    torch.library.register_fake(name, fake, lib=_library)
+    _torch.dispatch.register_ordered_effect(_library, name)
+    _register_modes(name)
+    return getattr(torch.ops.seqweave, name.removeprefix("seqweave::")).default
+
+
+def _register_modes(op: CustomOpDef | str) -> None:
+    torch.library.register_torch_dispatch(op, _torch.compiler.FunctionalTensorMode, _when_compiled)
     if mode := _torch.autograd.selective_checkpoint_mode():
-        op.register_torch_dispatch(mode, _save_when_compiled)
+        torch.library.register_torch_dispatch(op, mode, _save_when_compiled)
 
 
 def _when_compiled(mode: Any, op: Any, *call: Any) -> Any:
     # The ordered effect wraps the op in another, which hides its `cudagraph_unsafe` tag.
-    _torch.compiler.keep_out_of_cuda_graphs(op.name())
+    if torch.Tag.cudagraph_unsafe in op.tags:
+        _torch.compiler.keep_out_of_cuda_graphs(op.name())
     if torch.__version__ < "2.13":
         _torch.compiler.donate_only_tensors()
         # It tags a checkpoint's nodes beforehand, with no policy to ask.

@@ -20,7 +20,7 @@ def refuse_local(what: str) -> None:
     )
 
 
-@torch.library.custom_op("seqweave::refuse", mutates_args=())
+@torch.library.custom_op("seqweave::refuse", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _refuse_op(anchor: Tensor, message: str) -> None:
     raise ValueError(message)
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import seqweave as sw
 from tests.models.recurrent import stand_ins
@@ -97,6 +98,27 @@ def test_a_cache_carries_states_from_one_prompt_to_the_next(name, ranks):
 
     with torch.no_grad(), no_gathers():
         assert_close(*map(continued, pair(name)), **CLOSE)
+
+
+@pytest.mark.ranks(3)
+def test_backward_through_a_cache_that_the_second_call_overwrote(ranks):
+    def gradients(model):
+        first, second = padded(80)["input_ids"].split([41, 39], 1)
+        output = model.train()(first, use_cache=True)
+        logits = model(second, past_key_values=output.past_key_values, use_cache=True).logits
+        (output.logits.square().mean() + logits.square().mean()).backward()
+        return [each.grad for each in model.parameters() if each.grad is not None]
+
+    found, expected = map(gradients, pair("NemotronHForCausalLM"))
+    assert largest_error(averaged(found), expected) < 1e-4
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", [DELTA, MAMBA_2])
+def test_a_training_step_under_a_dispatch_mode(name, ranks):
+    model, single = pair(name)
+    with FlopCounterMode(display=False):
+        assert_same_step(model, single, padded(13))
 
 
 @pytest.mark.ranks(3)

@@ -30,10 +30,12 @@ _Result = TypeVar("_Result")
 
 def forward(arguments: Arguments) -> Results:
     out, lse, kept = attend(arguments)
-    if lse is None:
-        lse = out.new_empty((*out.shape[:3], 1), dtype=at_least_float32(out.dtype))
-    number = torch.full((1,), _group(arguments).calls, dtype=torch.int64, device="cpu")
-    return out, lse, number, kept
+    number = torch.full((1,), group_of(arguments).calls, dtype=torch.int64, device="cpu")
+    return out, unset_lse(out) if lse is None else lse, number, kept
+
+
+def unset_lse(out: Tensor) -> Tensor:
+    return out.new_empty((*out.shape[:3], 1), dtype=at_least_float32(out.dtype))
 
 
 def attend(arguments: Arguments) -> tuple[Tensor, Tensor | None, list[Tensor]]:
@@ -91,7 +93,13 @@ def _result(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _group(arguments: Arguments) -> CPGroup:
+def terms_of(arguments: Arguments) -> Terms:
+    """Of a forward that has run."""
+    plan = plan_of(arguments, group_of(arguments), {"operation": "forward"})
+    return Terms("forward", arguments.layer, *plan.terms[2:])
+
+
+def group_of(arguments: Arguments) -> CPGroup:
     return ALONE if arguments.cp_group is None else target_of(arguments.cp_group)
 
 
@@ -100,7 +108,7 @@ def _run(
     operation: str,
     body: Callable[[Arguments, Schedule, Kernel, Transport], _Result],
 ) -> _Result:
-    cp_group, device = _group(arguments), arguments.query.device
+    cp_group, device = group_of(arguments), arguments.query.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):
             return _run(arguments, operation, body)

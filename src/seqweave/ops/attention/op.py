@@ -11,9 +11,11 @@ from torch import Tensor
 
 from seqweave import _torch
 from seqweave.backends.protocol import at_least_float32
+from seqweave.ops import cuda_graphs
 from seqweave.ops.attention import call
 from seqweave.ops.attention.arguments import Arguments
-from seqweave.ops.effects import mark_communicating
+from seqweave.ops.attention.plans import are_structured
+from seqweave.ops.effects import define_communicating, mark_communicating
 from seqweave.ops.tangents import tangent_error
 
 _SCHEMA = (
@@ -31,10 +33,21 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 def run(arguments: Arguments) -> tuple[Tensor, Any]:
     """The output, and its LSE if `return_lse` is set."""
     if torch.compiler.is_compiling() or not _is_unobserved(arguments):
-        return attention_op(*arguments)[:2]
+        op = _inference_op if _can_be_captured(arguments) else attention_op
+        return op(*arguments)[:2]
     if arguments.gradients:
         return _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)
     return _directly(call.attend, arguments)[:2]
+
+
+def _can_be_captured(arguments: Arguments) -> bool:
+    """Whether a CUDA graph can hold the call, for as long as its values on the host stay."""
+    return (
+        not (arguments.gradients or arguments.deferred_error)
+        and arguments.seed is None
+        and (arguments.cp_group is None or bool(arguments.layout_spec))
+        and are_structured(arguments.layout_spec, arguments.kv_layout_spec, arguments.mask_spec)
+    )
 
 
 @_torch.compiler.never_compiled
@@ -91,7 +104,7 @@ def _backward_op(
 
 
 @attention_op.register_fake
-def _(*flat: Any) -> call.Results:
+def _fake(*flat: Any) -> call.Results:
     arguments = Arguments(*flat)
     query, _, value = arguments.shards
     number = torch.empty(1, dtype=torch.int64, device="cpu")
@@ -111,6 +124,26 @@ def _(*flat: Any) -> call.Results:
 @_backward_op.register_fake
 def _(grad_out: Tensor, saved: list[Tensor], number: Tensor, *arguments: Any) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in arguments[:_DIFFERENTIABLE] if each is not None]
+
+
+def _infer(*flat: Any) -> tuple[Tensor, Tensor]:
+    arguments = Arguments(*flat)
+    out, lse, _ = _directly(call.attend, arguments)
+    if (calls := cuda_graphs.first_run.calls) is not None:
+        calls[call.group_of(arguments)].append(call.terms_of(arguments))
+    return out, call.unset_lse(out) if lse is None else lse
+
+
+def _fake_inference(*flat: Any) -> tuple[Tensor, Tensor]:
+    if flat[0].is_cuda:  # a tracer always comes here, even if the compiler has the graph cached
+        _torch.cuda_graphs.wrap_partitions(cuda_graphs.OP, cuda_graphs.Partition)
+    return _fake(*flat)[:2]
+
+
+# It has no result on the host, at which a CUDA graph would have to end.
+_inference_op = define_communicating(
+    cuda_graphs.OP, f"({_SCHEMA}) -> (Tensor, Tensor)", _infer, _fake_inference
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:

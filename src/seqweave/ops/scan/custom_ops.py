@@ -53,7 +53,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     call, (_, final, *saved, number) = ScanCall(*inputs), output
     ctx.mark_non_differentiable(*saved, *([] if call.output_final_state else [final]))
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*saved, *inputs[2:5], *call.tokens, *call.parameters)
+    # A cache overwrites its state in place with the final one.
+    initial_state = None if call.initial_state is None else call.initial_state.detach().clone()
+    ctx.save_for_backward(*saved, initial_state, *inputs[3:5], *call.tokens, *call.parameters)
     # Out of reach of saved-tensor hooks, which would part a handle from the object it holds.
     ctx.number, ctx.settings, ctx.token_count = number, inputs[5:], len(call.tokens)
     ctx.recurrence = recurrence_of(call.recurrence)  # keeps its key good

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
 from seqweave.encoding import integers, target_of
 from seqweave.ops.scan.recurrence import recurrence_of
@@ -130,7 +131,7 @@ def _run_untracked(
     arguments = tokens, parameters, start, wanted, _packing(call, segment)
     if not call.grad_enabled:
         return recurrence_of(call.recurrence)(*arguments)
-    with torch.inference_mode(False):  # a custom op runs below autograd, and this turns it back on
+    with _torch.autograd.recording():
         out, end = recurrence_of(call.recurrence)(*arguments)
     if out.requires_grad:
         raise ValueError(
@@ -205,9 +206,10 @@ def _differentiate(
     """The gradients of the segment's tokens, of the parameters, and of `start`."""
 
     def leaf(tensor: Tensor) -> Tensor:
-        return tensor.detach().requires_grad_(tensor.is_floating_point())
+        """As a view: `autograd.grad` refuses a leaf on which a module tracker has put hooks."""
+        return tensor.detach().requires_grad_(tensor.is_floating_point()).view_as(tensor)
 
-    with torch.inference_mode(False):
+    with _torch.autograd.recording():
         tokens = [leaf(each[:, segment.rows]) for each in call.tokens]
         parameters = [leaf(each) for each in call.parameters]
         start = None if start is None else leaf(start)

@@ -18,6 +18,7 @@ from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, Mask, as_mask, evaluate_traced
 from seqweave.ops.attention import op
 from seqweave.ops.attention.arguments import Arguments
+from seqweave.ops.attention.room import room_for
 from seqweave.ops.tangents import tangent_error
 
 
@@ -163,10 +164,22 @@ def attention(
             "a float mask gets no gradient, but this one requires it; pass mask.detach()"
         )
 
-    tensors = [*_autocast([query, key, value, *joints]), sinks]
+    tensors: list[Any] = [*_autocast([query, key, value, *joints]), sinks]
     deferred_error = deferred_error or tangent_error(tensors + mask_data)
     gradients = _needs_gradients(tensors)
-    arguments = Arguments(
+    may_keep = gradients and not torch.compiler.is_compiling() and type(query) is Tensor
+    room = 0
+    if (
+        gradients
+        and not may_keep
+        and cp is not None
+        and layout is not None
+        and joint is None
+        and sinks is None
+    ):
+        layouts = layout, layout if kv_layout is None else kv_layout
+        room = room_for(tensors[:3], cp._cp_group, layouts, "" if mask is None else mask.spec)
+    flat: tuple[Any, ...] = (
         *tensors,
         _dropout_seed(query.device) if dropout_p > 0 else None,
         None if cp is None else cp._handle,
@@ -185,9 +198,10 @@ def attention(
         dropout_p,
         gradients,
         bool(return_lse),
-        gradients and not torch.compiler.is_compiling() and type(query) is Tensor,
+        may_keep,
+        room,
     )
-    out, lse = op.run(arguments)
+    out, lse = op.run(Arguments(*flat))
     return (out, lse.squeeze(3).transpose(1, 2).contiguous()) if return_lse else out
 
 

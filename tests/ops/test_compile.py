@@ -149,3 +149,51 @@ def test_the_backend_context_is_traced():
     with cp.record() as record:
         assert_close(compiled(attend)(*tensors), reference(*tensors, causal(9))[0])
     assert [call.backend for call in record.kernel_calls] == ["math"]
+
+
+def traffic_and_saved(cp, attend, tensors, layout):
+    shards, saved = [cp.shard(each, layout).requires_grad_() for each in tensors], []
+
+    def note(tensor):
+        saved.append(tensor.nbytes)
+        return tensor
+
+    with cp.record() as record:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            out = attend(*shards, cp=cp, layout=layout, is_causal=True)
+        out.sum().backward()
+    return record.bytes_sent, sum(saved)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("degrees", "backend"),
+    [
+        ((4, 1), "aot_eager"),
+        pytest.param((2, 2), "aot_eager", marks=pytest.mark.slow),
+        pytest.param(None, "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_ulysses_sends_and_saves_what_eager_mode_does(ranks, degrees, backend):
+    cp = sw.ContextParallel(degrees and sw.ContextParallelConfig(*degrees), cluster="8xH100")
+    attend = compiled(sw.attention, backend=backend, dynamic=True)
+    # In the last, a rank's query heads may need more K/V heads than there is room for.
+    for length, heads, kv_heads in (64, 12, 4), (61, 12, 2), (37, 12, 3):
+        tensors = inputs(length, heads=heads, kv_heads=kv_heads)
+        layout = sw.Layout.zigzag(length, ranks)
+        compare(cp, tensors, layout, dense=causal(length), attend=attend, is_causal=True)
+        ours, eager = (traffic_and_saved(cp, f, tensors, layout) for f in (attend, sw.attention))
+        assert ours[0] == eager[0] or kv_heads == 3
+        assert ours[1] < 1.05 * eager[1] or kv_heads < 4
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_checkpoint_around_ulysses_saves_no_received_rows(ranks):
+    def attend(x, **keywords):
+        return sw.attention(x.sin(), x.cos(), x.tanh(), **keywords)
+
+    cp = sw.ContextParallel(sw.ContextParallelConfig(ranks), cluster="8xH100")
+    x, layout = inputs(64)[0], sw.Layout.contiguous(64, ranks)
+    step = compiled(lambda x, **keywords: checkpoint(attend, x, use_reentrant=False, **keywords))
+    _, saved = traffic_and_saved(cp, step, [x], layout)
+    assert saved < 2.5 * cp.shard(x).nbytes  # its input, the output and the LSE

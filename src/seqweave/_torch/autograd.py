@@ -105,7 +105,7 @@ def recording() -> Any:
     """
     keys = torch._C._dispatch_tls_local_exclude_set()
     for name in _BEFORE_MODES:
-        keys = keys.remove(torch._C._parse_dispatch_key(name))
+        keys = keys.remove(getattr(torch.DispatchKey, name))
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys),
         torch.inference_mode(False),

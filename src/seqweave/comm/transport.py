@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -104,10 +105,8 @@ class Transport:
         """Make a call's rounds with zeros, for peers that have begun it."""
         for messages, outbox, inbox, device in call.rounds or ():
             self.begin_call(device, None)
-            boxes = (
-                torch.zeros(size, dtype=torch.uint8, device=device) for size in (outbox, inbox)
-            )
-            self.start("padding", "zeros", messages, *boxes)()
+            zeros = partial(torch.zeros, dtype=torch.uint8, device=device)
+            self.start("padding", "zeros", messages, zeros(outbox), zeros(inbox))()
 
     def await_handshake(self) -> None:
         if handshake := self.handshake:

@@ -79,7 +79,8 @@ class Partition:
 
     def _run_first(self, key: Hashable, inputs: list[Any]) -> Any:
         """Outside the graphs' memory pool, since the plans that it makes hold index tensors."""
-        first_run.calls = calls = defaultdict(list)
+        calls: Calls = defaultdict(list)
+        first_run.calls = calls
         try:
             outputs = self._function(inputs)
         finally:

@@ -1,6 +1,7 @@
 """Tell the compiler that an op communicates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,17 @@ from torch.utils import checkpoint
 
 from seqweave import _torch
 
+_Change = Callable[[Sequence[Any]], Sequence[Any]]
 _library = torch.library.Library("seqweave", "FRAGMENT")
 
 
-def mark_communicating(op: CustomOpDef) -> None:
-    """Keep the op and its order, even on a rank that does not use its result."""
+def mark_communicating(op: CustomOpDef, in_checkpoint: _Change = tuple) -> None:
+    """Keep the op and its order, even on a rank that does not use its result.
+
+    `in_checkpoint` gives the arguments that it gets in a compiled checkpoint.
+    """
     op.register_effect(torch.library.EffectType.ORDERED)
-    _register_modes(op)
+    _register_modes(op, in_checkpoint)
 
 
 def define_communicating(name: str, schema: str, body: Callable[..., Any], fake: Any) -> Any:
@@ -25,17 +30,19 @@ def define_communicating(name: str, schema: str, body: Callable[..., Any], fake:
     torch.library.impl(name, "default", _torch.compiler.never_compiled(body), lib=_library)
     torch.library.register_fake(name, fake, lib=_library)
     _torch.dispatch.register_ordered_effect(_library, name)
-    _register_modes(name)
+    _register_modes(name, tuple)
     return getattr(torch.ops.seqweave, name.removeprefix("seqweave::")).default
 
 
-def _register_modes(op: CustomOpDef | str) -> None:
-    torch.library.register_torch_dispatch(op, _torch.compiler.FunctionalTensorMode, _when_compiled)
+def _register_modes(op: CustomOpDef | str, change: _Change) -> None:
+    torch.library.register_torch_dispatch(
+        op, _torch.compiler.FunctionalTensorMode, partial(_when_compiled, change)
+    )
     if mode := _torch.autograd.selective_checkpoint_mode():
-        torch.library.register_torch_dispatch(op, mode, _save_when_compiled)
+        torch.library.register_torch_dispatch(op, mode, partial(_save_when_compiled, change))
 
 
-def _when_compiled(mode: Any, op: Any, *call: Any) -> Any:
+def _when_compiled(change: _Change, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     # The ordered effect wraps the op in another, which hides its `cudagraph_unsafe` tag.
     if torch.Tag.cudagraph_unsafe in op.tags:
         _torch.compiler.keep_out_of_cuda_graphs(op.name())
@@ -44,16 +51,20 @@ def _when_compiled(mode: Any, op: Any, *call: Any) -> Any:
         # It tags a checkpoint's nodes beforehand, with no policy to ask.
         if (tags := traceback.get_current_meta()).get("recompute"):
             tags["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
-    return mode.__torch_dispatch__(op, *call)
+            args = change(args)
+    return mode.__torch_dispatch__(op, types, args, kwargs)
 
 
-def _save_when_compiled(mode: Any, *call: Any) -> Any:
+def _save_when_compiled(
+    change: _Change, mode: Any, op: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
     # The compiler cannot move an ordered op into backward, so a compiled checkpoint keeps its
     # results and recomputes only what is around it.
     policy = mode.policy_fn
     if _torch.compiler.detect_fake_mode() is not None:
         mode.policy_fn = lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE
+        args = change(args)
     try:
-        return mode.__torch_dispatch__(*call)
+        return mode.__torch_dispatch__(op, types, args, kwargs)
     finally:
         mode.policy_fn = policy

@@ -54,6 +54,7 @@ class Arguments(NamedTuple):
     gradients: bool
     return_lse: bool
     may_keep: bool  # tensors whose shapes the compiler could not know may be saved for backward
+    room: int  # or else the bytes of one buffer that may be saved in place of the shards
 
     @property
     def shards(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -167,6 +168,7 @@ def check(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) ->
     if cp_group.cluster_for(device).multiprocessors:  # its schedules send only what is needed
         fields["return_lse"] = arguments.return_lse
         fields["eager with gradients"] = arguments.may_keep
+        fields["bytes saved for a compiled backward"] = arguments.room
     elif not backend.has_lse:  # or a rank that alone asks for it would raise alone
         fields["return_lse"] = arguments.return_lse
     return Checked(layout, kv_layout, pattern, scale, backend, request)

@@ -13,9 +13,9 @@ from seqweave.backends.kernel import Kernel
 from seqweave.backends.protocol import at_least_float32, cast
 from seqweave.comm.cp_group import ALONE, CPGroup
 from seqweave.comm.terms import Terms
-from seqweave.comm.transport import Transport
+from seqweave.comm.transport import TensorSpec, Transport
 from seqweave.encoding import target_of
-from seqweave.ops.attention import executor
+from seqweave.ops.attention import executor, room
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.mask_rows import fetch_rows
 from seqweave.ops.attention.plans import Plan, choose, plan_of
@@ -30,6 +30,8 @@ _Result = TypeVar("_Result")
 
 def forward(arguments: Arguments) -> Results:
     out, lse, kept = attend(arguments)
+    if not (arguments.may_keep or arguments.room):  # a graph counts on one buffer
+        kept = [out.new_empty(0, dtype=torch.uint8)]
     number = torch.full((1,), group_of(arguments).calls, dtype=torch.int64, device="cpu")
     return out, unset_lse(out) if lse is None else lse, number, kept
 
@@ -61,7 +63,12 @@ def _forward(
     run = executor.Forward(schedule, kernel, transport, key, value)
     (out, *rest), kept = run(query, key, value, arguments.sinks, needs_lse)
     lse = _result(rest[0], at_least_float32(query.dtype)) if rest and needs_lse else None
-    return _result(out, query.dtype), lse, kept
+    out = _result(out, query.dtype)
+    if arguments.room:
+        kept = [
+            room.pack(kept if schedule.kept else [query, key, value, out, *rest], arguments.room)
+        ]
+    return out, lse, kept
 
 
 def _backward(
@@ -74,7 +81,11 @@ def _backward(
 ) -> list[Tensor]:
     query, key, value = _with_joint(arguments)
     run = executor.Backward(schedule, kernel, transport, key, value)
-    grads = run(saved if schedule.kept else [query, key, value, *saved], grad_out)
+    if arguments.room:
+        lse_spec = TensorSpec((*query.shape[:3], 1), at_least_float32(query.dtype))
+        shards = query, key, value, TensorSpec(grad_out.shape, query.dtype), lse_spec
+        saved = room.unpack(saved[0], run.kept_specs() if schedule.kept else shards)
+    grads = run(saved if schedule.kept or arguments.room else [query, key, value, *saved], grad_out)
     if arguments.joint:
         grads = _without_joint(arguments, grads)
     grads = [_result(grad, query.dtype) for grad in grads]

@@ -310,6 +310,19 @@ class Backward(_Pass):
         lse = Column(at_least_float32(self.dtype), 1)
         return [out] if self.schedule.kept else [*inputs, out, lse, out]
 
+    def kept_specs(self) -> list[TensorSpec]:
+        """Of what forward keeps: each round's inbox, and then each chunk's output and LSE."""
+        rounds, lse = self.schedule.kept, at_least_float32(self.dtype)
+        specs = [TensorSpec((self.wire(each, False).inbox_size,), torch.uint8) for each in rounds]
+        for buffer in (each.routes[0].buffer for each in rounds):
+            if buffer.side == "query":
+                shape = self.batch, buffer.tokens.count, len(buffer.heads)
+                specs += [
+                    TensorSpec((*shape, self.value_size), self.dtype),
+                    TensorSpec((*shape, 1), lse),
+                ]
+        return specs
+
     def restore(self, saved: Sequence[Tensor]) -> None:
         rounds, results = self.schedule.kept, iter(saved[len(self.schedule.kept) :])
         for round, inbox in zip(rounds, saved, strict=False):

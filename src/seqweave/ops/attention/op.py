@@ -3,7 +3,7 @@
 Where nothing would see the op, its body is called directly, which spares the host the dispatcher.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _SCHEMA = (
     "Tensor? seed, Tensor? cp_group, Tensor[] layout_data, Tensor[] kv_layout_data, "
     "Tensor[] mask_data, str layout_spec, str kv_layout_spec, str mask_spec, str joint_strategy, "
     "str backend, str layer, str deferred_error, float? scale, float? softcap, float dropout_p, "
-    "bool gradients, bool return_lse, bool may_keep"
+    "bool gradients, bool return_lse, bool may_keep, SymInt room"
 )
 _DIFFERENTIABLE = 7  # the leading arguments
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -108,17 +108,13 @@ def _fake(*flat: Any) -> call.Results:
     arguments = Arguments(*flat)
     query, _, value = arguments.shards
     number = torch.empty(1, dtype=torch.int64, device="cpu")
+    kept = [] if arguments.may_keep else [query.new_empty(arguments.room, dtype=torch.uint8)]
     if any(tensor.dim() != 4 for tensor in (*arguments.shards, *arguments.joint)):
-        return (
-            torch.empty_like(query),
-            query.new_empty(0, 0, 0, 1),
-            number,
-            [],
-        )  # the real op raises
+        return torch.empty_like(query), query.new_empty(0, 0, 0, 1), number, kept  # the op raises
     batch, length, heads, _ = query.shape
     length += arguments.joint_lengths[0]
     lse = query.new_empty(batch, length, heads, 1, dtype=at_least_float32(query.dtype))
-    return query.new_empty(batch, length, heads, value.size(3)), lse, number, []
+    return query.new_empty(batch, length, heads, value.size(3)), lse, number, kept
 
 
 @_backward_op.register_fake
@@ -151,18 +147,25 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:
     ctx.mark_non_differentiable(lse, *kept)
     ctx.set_materialize_grads(False)
     ctx.out_shape, ctx.outlines, tensors = out.shape, None, inputs[:_DIFFERENTIABLE]
-    if kept:  # in place of the shards, of which backward then needs only the shapes
-        ctx.outlines = [each if each is None else _outline(each) for each in tensors]
+    arguments = Arguments(*inputs)
+    if kept and (arguments.may_keep or kept[0].numel() > 0):
+        # In place of the shards, of which backward then needs only the shapes.
+        ctx.outlines = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
         ctx.save_for_backward(*kept)
     else:
         ctx.save_for_backward(out, lse, *tensors)
     # Out of reach of saved-tensor hooks, which would part a handle from the object it holds.
     ctx.number, ctx.settings = number, inputs[_DIFFERENTIABLE:]
-    ctx.mask_versions = _mask_versions(Arguments(*inputs))
+    ctx.mask_versions = _mask_versions(arguments)
 
 
-def _outline(tensor: Tensor) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+def _outline(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
+
+
+def _without_room(flat: Sequence[Any]) -> Sequence[Any]:
+    """A compiled checkpoint recomputes the shards, which takes less memory than any buffer."""
+    return *flat[:-1], 0
 
 
 def _mask_versions(arguments: Arguments) -> list[int]:
@@ -175,8 +178,12 @@ def _mask_versions(arguments: Arguments) -> list[int]:
 
 def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
     saved = list(ctx.saved_tensors)
-    saved, tensors = (saved, ctx.outlines) if ctx.outlines else (saved[:2], saved[2:])
-    arguments = Arguments(*tensors, *ctx.settings)
+    if ctx.outlines:
+        tensors: list[Any] = [each and _outline(*each) for each in ctx.outlines]
+        arguments = Arguments(*tensors, *ctx.settings)
+    else:
+        saved, tensors = saved[:2], saved[2:]
+        arguments = Arguments(*_without_room((*tensors, *ctx.settings)))
     deferred_error = tangent_error([grad_out])
     if _mask_versions(arguments) != ctx.mask_versions:
         deferred_error = (
@@ -202,5 +209,5 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
 
 
 attention_op.register_autograd(_backward, setup_context=_save)
-mark_communicating(attention_op)
+mark_communicating(attention_op, in_checkpoint=_without_room)
 mark_communicating(_backward_op)

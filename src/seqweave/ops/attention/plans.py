@@ -15,6 +15,7 @@ from seqweave.comm.terms import Terms
 from seqweave.encoding import freeze
 from seqweave.layouts import placements
 from seqweave.layouts.placements import Placement
+from seqweave.ops.attention import room
 from seqweave.ops.attention.arguments import Arguments, Checked, check
 from seqweave.ops.attention.single_pass import single_pass_strategy
 from seqweave.schedule import cost
@@ -53,10 +54,15 @@ def choose(
     """`lengths` has each rank's queries and keys, where the call has no layout."""
     checked, cluster = plan.checked, cp_group.cluster_for(arguments.query.device)
     spec = _spec(arguments, checked, lengths, cluster.multiprocessors > 0)
-    if checked.backend.has_lse:
-        strategy = cost.cheapest(spec, cp_group.config, cluster, cp_group.hosts)
-    else:
-        strategy = single_pass_strategy(spec, cp_group, checked.backend, arguments)
+
+    def best(spec: AttentionSpec) -> Strategy:
+        if checked.backend.has_lse:
+            return cost.cheapest(spec, cp_group.config, cluster, cp_group.hosts)
+        return single_pass_strategy(spec, cp_group, checked.backend, arguments)
+
+    strategy = best(spec)
+    if arguments.room and not room.fits(spec, strategy, arguments.room):
+        strategy = best(spec := spec._replace(may_keep=False))
     if checked.layout or cp_group.size == 1:
         plan.chosen = spec, strategy
     return spec, strategy
@@ -132,7 +138,7 @@ def _spec(
         partial_itemsize=checked.backend.working_dtype(query.dtype).itemsize,
         dropout=arguments.seed is not None,
         gradients=arguments.gradients,
-        may_keep=arguments.may_keep and lean,
+        may_keep=(arguments.may_keep or arguments.room > 0) and lean,
         sinks=arguments.sinks is not None,
         return_lse=arguments.return_lse and lean,
     )

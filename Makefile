@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 
 .PHONY: test test-slow test-versions lint reference demo fuzz soak gpu-check check-autoencoder
-.PHONY: bench bench-counts bench-scaling bench-sparse bench-trainers bench-render
+.PHONY: bench bench-counts bench-step bench-scaling bench-sparse bench-trainers bench-render
 .PHONY: sweep sweep-language sweep-recurrent sweep-autoencoders
 
 test: lint
@@ -51,6 +51,9 @@ bench: $(READY)
 
 bench-counts: $(READY)
 	$(BIN)/python -m benchmarks.counts
+
+bench-step: $(READY)
+	$(BIN)/python -m benchmarks.step $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz.run $(ARGS)

@@ -128,6 +128,8 @@ def attention(
             layout, kv_layout = around.layout, around.kv_layout if kv_layout is None else kv_layout
     if cp is not None and not isinstance(cp, ContextParallel):
         raise ValueError(f"cp must be a seqweave.ContextParallel, got {type(cp).__name__}")
+    if kv_layout is layout:
+        kv_layout = None  # its default, so that it is encoded and read once
     joints = [joint.query, joint.key, joint.value] if isinstance(joint, Joint) else [None] * 3
 
     # The op raises for what is found here too, so that every rank hears of it.

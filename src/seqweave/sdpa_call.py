@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -72,7 +73,9 @@ def sharded_sdpa(
         mask = causal if mask is None else causal & mask
 
     around = scope.state.scope
-    with scope.entered(scope.Scope(layer=around.layer)):
+    # The scope's defaults are not this call's, but can reach it only through what it leaves open.
+    closed = cp is not None and layout is not None and around.router is None
+    with nullcontext() if closed else scope.entered(scope.Scope(layer=around.layer)):
         out = attention(
             query,
             key,

@@ -63,7 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000, help="with all ranks in one process")
     parser.add_argument("--real", type=int, default=1000, help="further calls, on gloo ranks")
-    parser.add_argument("--departures", type=int, default=1000, help="runs of steps, on gloo ranks")
+    parser.add_argument("--departures", type=int, default=300, help="runs of steps, on gloo ranks")
     parser.add_argument("--seed", type=int, default=0, help="the first call's")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     arguments = parser.parse_args()

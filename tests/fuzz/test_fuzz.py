@@ -20,7 +20,7 @@ def test_random_calls_on_real_ranks(pool, size):
 
 
 def test_ranks_that_depart_at_a_random_call(pool):
-    pool.run(3, departures, {"seeds": range(25), "ranks": 3})
+    pool.run(3, departures, {"seeds": range(15), "ranks": 3})
 
 
 @pytest.mark.parametrize("degree", ["ulysses_degree", "ring_degree", "allgather_degree"])

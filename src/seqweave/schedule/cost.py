@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from seqweave.config import ContextParallelConfig
+from seqweave.masks.patterns import Pattern
 from seqweave.schedule.clusters import Cluster
 from seqweave.schedule.heads import share_heads
 from seqweave.schedule.loads import Load, Loads, Traffic, pair_flops
@@ -139,4 +141,12 @@ def cheapest(
         seconds, memory, _ = model.estimate(candidate)
         if seconds < least and memory <= allowed:
             best, least = candidate, seconds
-    return best
+    return best if config else _as_one_collective(spec, best)
+
+
+def _as_one_collective(spec: AttentionSpec, strategy: Strategy) -> Strategy:
+    """Where all get every key at once, an all-gather spares the host two calls for each peer."""
+    gathers = strategy.config.ulysses_degree == 1 and Ring(strategy).gathers_own
+    if not gathers or spec.pattern != Pattern() or len(set(spec.keys.sharded_sizes)) > 1:
+        return strategy
+    return strategy._replace(config=replace(strategy.config, rotate_method="allgather"))

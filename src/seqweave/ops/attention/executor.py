@@ -174,7 +174,8 @@ class _Pass:
 
     def allocate(self, round: Round, size: int) -> Tensor:
         # The steps of a ring take turns with a few buffers. Ulysses' may be kept for backward.
-        if round.routes[0].buffer.side == "key" and round not in self.schedule.kept:
+        in_turns = round.routes[0].buffer.side == "key" and round.method != "allgather"
+        if in_turns and round not in self.schedule.kept:
             return self.transport.buffers.take(size, self.device)
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 

@@ -116,7 +116,7 @@ def override(
 ) -> None:
     """Make a method of one object call `wrapper(module, method, *bound, ...)`.
 
-    Unlike a hook, it also sees direct calls of `forward`. The signature stays, as libraries read it.
+    Unlike a hook, it also sees direct calls of `forward`. It keeps the signature for libraries.
     """
     undo.callback(_Override(module, name, wrapper, bound).remove)
 

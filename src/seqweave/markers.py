@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch.compiler import is_dynamo_compiling
+
 from seqweave import _torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,7 +25,10 @@ def marker(shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (shapes if _torch.compiler.is_finding_shapes() else function)(*args, **kwargs)
+            # With no parallel model, the tracer reads it as it would any function.
+            if not is_dynamo_compiling() and _torch.compiler.is_finding_shapes():
+                return shapes(*args, **kwargs)
+            return function(*args, **kwargs)
 
         MARKERS.append(_torch.compiler.never_compiled(call))
         return cast(_Function, call)

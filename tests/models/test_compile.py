@@ -140,15 +140,10 @@ class Reversed(torch.autograd.Function):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
-def test_a_compiled_function_runs_as_its_probe_found():
-    for function, gathers in [(test_route.Doubled, 1), (Reversed, 2)]:
-        model, cp = test_route.after(lambda x, f=function: f.apply(x) + x), sw.ContextParallel()
-        del model.blocks[1]
-        (model, alone), x = twins(model, cp), test_route.tokens()
-        model(x)
-        with cp.record() as record:
-            assert_twins(compiled(model), alone, x, close=CLOSE)
-        assert test_route.gathers(record) == gathers
+def test_a_compiled_function_has_one_devices_backward():
+    for function in (test_route.Doubled, Reversed):
+        model, alone = one_block(lambda x, f=function: f.apply(x) + x)
+        assert_twins(compiled(model), alone, test_route.tokens(), close=CLOSE)
 
 
 def one_block(function):
@@ -159,9 +154,10 @@ def one_block(function):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("function", [test_route.write_through_view, test_route.write_under_view])
-def test_a_graph_in_which_a_gathered_view_goes_stale_is_refused(function):
-    with pytest.raises(Exception, match="so it is a copy"):
-        compiled(one_block(function)[0])(test_route.tokens())
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_graph_propagates_writes_between_a_shard_and_its_gathered_view(function):
+    model, alone = one_block(function)
+    assert_twins(compiled(model), alone, test_route.tokens(), close=CLOSE)
 
 
 @pytest.mark.ranks(2)

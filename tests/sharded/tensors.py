@@ -1,4 +1,4 @@
-"""Make sharded tensors by hand, and read them back, with none of the code that does so in a model."""
+"""Make sharded tensors by hand, and read them back, without the code that does so in a model."""
 
 import contextlib
 

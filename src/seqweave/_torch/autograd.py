@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ APPLY_IS_BUILT_IN = not inspect.ismethod(torch.autograd.Function.apply)
 
 # Whether the running backward adds to every `.grad`, unlike that of `autograd.grad`.
 accumulates = torch.autograd._is_checkpoint_valid
+backward_number = torch._C._current_graph_task_id
 next_sequence_number = torch._C._autograd._get_sequence_nr
 
 # The nodes of views and casts, which pass a gradient on as it is.
@@ -56,6 +57,10 @@ def sequence_number(node: Any) -> int:
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
     return tensor._backward_hooks or {}
+
+
+def any_gradient_hooks(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in tensors)
 
 
 def checkpoint_start() -> tuple[str, bool]:
@@ -115,7 +120,7 @@ def recording() -> Any:
 
 def in_backward() -> bool:
     """Whether autograd's engine is running this code, as it does a checkpoint's replay."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

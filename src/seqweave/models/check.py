@@ -85,7 +85,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
     cp = route.cp if route else enable.context_of(cp)
     gathers: list[tuple[str, str]] = []
     with contextlib.ExitStack() as at_end:
-        at_end.callback(generators.give_back, generators.adopt_first(cp))
+        at_end.callback(generators.give_back, generators.Generators().adopt_first(cp._cp_group))
         with contextlib.ExitStack() as undo:
             if enable.is_parallel(model):
                 single = copy.deepcopy(model)
@@ -124,14 +124,14 @@ def _measure(model: nn.Module, cp: ContextParallel, args: Any, kwargs: Any) -> _
 
 @contextlib.contextmanager
 def _left_as_it_was(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
-    gradients, states = [each.grad for each in parameters], generators.default_states()
+    gradients, states = [each.grad for each in parameters], generators.Generators()
     buffers = [(each, each.clone()) for each in model.buffers()]
     for each in parameters:
         each.grad = None
     try:
         yield
     finally:
-        generators.give_back(states)
+        states.restore()
         for each, gradient in zip(parameters, gradients, strict=True):
             each.grad = gradient
         for buffer, old in buffers:

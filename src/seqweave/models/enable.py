@@ -16,8 +16,8 @@ from seqweave.context import ContextParallel
 from seqweave.integrations import kernels, trainers, transformers  # noqa: F401  (kernels fills the table)
 from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
-from seqweave.models.manual import plans
 from seqweave.models.manual.forward_pass import check_layout
+from seqweave.models.manual.planned import Planned
 from seqweave.models.manual.wiring import Wiring
 from seqweave.models.route import ShardedRoute
 from seqweave.sharded import graph_pass, interception, library_functions
@@ -79,6 +79,8 @@ def enable_parallelism(
         raise ValueError(
             "sharded_outputs and broadcast_inputs do not go with plan= or sharded_inputs=True"
         )
+    if plan is not None and sharded_inputs:
+        raise ValueError("a plan splits whole inputs, so pass plan= or sharded_inputs, not both")
     if layout is not None and not manual:
         raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
     models = pipelines.models_of(target, components)
@@ -89,17 +91,19 @@ def enable_parallelism(
                 "call disable_parallelism first"
             )
         cp_plans.check_not_parallel(each)
-    cp = context_of(cp)
+    check_layout(layout, cp := context_of(cp))
     with contextlib.ExitStack() as on_failure:
         for each in models:
             undo = hooks.undo_stack(each, _UNDO)
             on_failure.callback(undo.close)
-            if manual:
-                _install_manual(each, cp, plan, layout, sharded_inputs, undo)
+            if sharded_inputs:
+                Wiring(cp, layout).install(each, undo)
+            elif plan is not None and not cp_plans.is_model(each):
+                Planned(each, cp, layout, plan).install(each, undo)
             else:
                 undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs)
-                _install(undo.route, undo)
-            cp_plans.follow_backends(each, undo, keep_flex=not manual)
+                _install(undo.route, plan, layout, undo)
+            cp_plans.follow_backends(each, undo, keep_flex=not sharded_inputs)
         if broadcast_inputs and not isinstance(target, nn.Module):
             pipelines.broadcast_calls(target, cp)
         on_failure.pop_all()
@@ -131,11 +135,15 @@ def route_of(model: nn.Module) -> ShardedRoute | None:
     return getattr(vars(hooks.unwrapped(model)).get(_UNDO), "route", None)
 
 
-def _install(route: ShardedRoute, undo: contextlib.ExitStack) -> None:
+def _install(
+    route: ShardedRoute, plan: Any, layout: Layout | None, undo: contextlib.ExitStack
+) -> None:
     model = route.model
     undo.callback(route.lease.release)
     adapter = next((each for each in _ADAPTERS if each.accepts(model)), None)
-    if adapter is None:
+    if plan is not None:
+        cp_plans.install_plan(route, plan, layout, undo)
+    elif adapter is None:
         route.shard_at_blocks(model, undo)
     else:
         adapter.install(model, route, undo)
@@ -144,25 +152,6 @@ def _install(route: ShardedRoute, undo: contextlib.ExitStack) -> None:
         graph_pass.admit_markers()
         library_functions.intercept(model)
     return route.wrap(model, "forward", undo)
-
-
-def _install_manual(
-    model: nn.Module,
-    cp: ContextParallel,
-    plan: Mapping[str, Any] | None,
-    layout: Layout | None,
-    sharded_inputs: bool,
-    undo: contextlib.ExitStack,
-) -> None:
-    check_layout(layout, cp)
-    if plan is None:
-        Wiring(cp, layout).install(model, undo)
-    elif sharded_inputs:
-        raise ValueError("a plan splits whole inputs, so pass plan= or sharded_inputs, not both")
-    elif cp_plans.is_model(model):
-        cp_plans.DiffusersPlan(cp, layout, cp_plans.translated(plan)).install(model, undo)
-    else:
-        plans.Planned(cp, layout, plan).install(model, undo)
 
 
 def context_of(cp: Any) -> ContextParallel:

@@ -1,108 +1,104 @@
-"""Let all ranks draw the first rank's random numbers."""
+"""Let all ranks draw the first rank's random numbers, from torch, Python or NumPy."""
 
 from __future__ import annotations
 
+import json
+import pickle
+import random
+import sys
+import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
 
 from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
-from seqweave.context import ContextParallel
-from seqweave.encoding import freeze, integers, target_of
-from seqweave.ops.effects import mark_communicating
+from seqweave.encoding import freeze
 
-OwnStates = list[tuple[Generator, Tensor]]
+GROUPS = 5  # of generators, each with a digest
+States = list[tuple[Any, bytes]]  # generators, each with a state
 
-
-def digests(cp: ContextParallel, values: Iterable[Any] = ()) -> Tensor:
-    """Of the host's generators and of the device's, for a step's opening handshake to carry."""
-    if torch.compiler.is_dynamo_compiling():
-        return _digests_op(cp._handle)
-    return integers(_states([each for each in values if isinstance(each, Generator)])[3])
+# The first rank's states, by group and digest. Python's is seldom seeded, and seldom changes.
+_heard: weakref.WeakKeyDictionary[CPGroup, dict[int, tuple[int, list[bytes]]]]
+_heard = weakref.WeakKeyDictionary()
 
 
-def adopt_first(
-    cp: ContextParallel, values: Iterable[Any] = (), seen: Tensor | None = None
-) -> OwnStates:
-    """Give the default generators, and any among `values`, the states that the first rank's have.
+def is_generator(value: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (numpy.Generator, numpy.RandomState) if numpy else ()
+    return isinstance(value, (torch.Generator, *kinds)) or type(value) is random.Random
 
-    Where they agree, as they usually do, this is one handshake, or none if every rank's `digests`
-    have been `seen`. Returns what `give_back` takes.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        if cp.check:
-            _adopt_op(cp._handle, seen)
-        return []
-    return _adopt(cp._cp_group, [each for each in values if isinstance(each, Generator)], seen)
+
+class Generators:
+    """The states of the default generators, and of any among `values`, at one moment."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        numpy = sys.modules.get("numpy.random")
+        groups = (
+            [torch.default_generator],
+            _of_accelerator(),
+            [random],
+            [numpy] if numpy else [],
+            list(filter(is_generator, values)),
+        )
+        self.groups = [[(each, _state(each)) for each in group] for group in groups]
+        # Zero for a group that this rank lacks.
+        self.digests = [_digest(group) if group else 0 for group in self.groups]
+
+    def restore(self) -> None:
+        give_back([each for group in self.groups for each in group])
+
+    def adopt_first(self, cp_group: CPGroup, seen: Sequence[Sequence[int]] = ()) -> States:
+        """Take the first rank's states. `seen` has every rank's digests, if they have been sent.
+
+        Returns what `give_back` takes.
+        """
+        if (channel := cp_group.transport.channel) is None:
+            return []
+        doing, heard, own = "sharing the random state", _heard.setdefault(cp_group, {}), []
+        if not seen:
+            cp_group.agree({"operation": "a model's random state"}, None, self.digests)
+            seen = list(map(json.loads, channel.all_gather_text(doing, str(self.digests))))
+        for index, digests in enumerate(zip(*seen, strict=True)):
+            if 0 in digests or len(set(digests)) == 1:
+                continue
+            group = self.groups[index]
+            if heard.get(index, (0,))[0] != digests[0]:
+                first = channel.all_gather_text(doing, " ".join([each.hex() for _, each in group]))
+                heard[index] = digests[0], list(map(bytes.fromhex, first[0].split()))
+            if self.digests[index] != digests[0]:
+                own += group
+                give_back(list(zip([each for each, _ in group], heard[index][1], strict=True)))
+        return own
 
 
 @_torch.compiler.never_compiled
-def give_back(own: OwnStates) -> None:
-    for generator, state in own:
-        generator.set_state(state)
+def give_back(states: States) -> None:
+    for generator, state in states:
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        elif hasattr(generator, "bit_generator"):
+            generator.bit_generator.state = pickle.loads(state)
+        else:
+            (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
 
 
-def default_states() -> OwnStates:
-    return [(each, each.get_state()) for each in (torch.default_generator, *_of_accelerator())]
+def _state(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return freeze(generator.get_state()).content
+    if hasattr(generator, "bit_generator"):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())
 
 
-def _states(given: list[Generator]) -> tuple[Any, list[list[Tensor]], list[bytes], list[int]]:
-    groups = [torch.default_generator, *given], _of_accelerator()
-    states = [[each.get_state() for each in group] for group in groups]
-    contents = [b"".join([freeze(each).content for each in group]) for group in states]
-    return groups, states, contents, [zlib.crc32(each) // 2 + 1 if each else 0 for each in contents]
+def _digest(group: States) -> int:
+    return 1 + zlib.crc32(b"".join([state for _, state in group]))
 
 
-def _adopt(cp_group: CPGroup, given: list[Generator], heard: Tensor | None) -> OwnStates:
-    channel = cp_group.transport.channel
-    if channel is None:
-        return []
-    groups, states, contents, ours = _states(given)
-    fields = {"operation": "a model's random state"}
-    theirs = cp_group.agree(fields, None, ours) if heard is None else heard.tolist()
-    own: OwnStates = []
-    for index, seen in enumerate(zip(*theirs, strict=True)):
-        if 0 in seen or (cp_group.check and len(set(seen)) == 1):  # no device, or nothing to do
-            continue
-        first = bytearray(channel.all_gather("sharing the random state", contents[index])[0])
-        if first != contents[index]:
-            parts = torch.frombuffer(first, dtype=torch.uint8).split(
-                [len(s) for s in states[index]]
-            )
-            own += zip(groups[index], states[index], strict=True)
-            give_back(
-                [(each, part.clone()) for each, part in zip(groups[index], parts, strict=True)]
-            )
-    return own
-
-
-def _of_accelerator() -> list[Generator]:
+def _of_accelerator() -> list[torch.Generator]:
     device = torch.accelerator.current_accelerator()
     module = device and torch.get_device_module(device)
     generators = getattr(module, "default_generators", ())  # empty until the device is in use
     return [generators[module.current_device()]] if module and generators else []
-
-
-@torch.library.custom_op(
-    "seqweave::adopt_generator", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _adopt_op(handle: Tensor, seen: Tensor | None) -> None:
-    """A graph cannot give the states back at the right moment, so the ranks keep them."""
-    _adopt(target_of(handle), [], seen)
-
-
-@torch.library.custom_op(
-    "seqweave::generator_digests", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _digests_op(handle: Tensor) -> Tensor:
-    return integers(_states([])[3])
-
-
-_adopt_op.register_fake(lambda *_: None)
-mark_communicating(_adopt_op)
-_digests_op.register_fake(lambda handle: handle.new_empty(2))
-mark_communicating(_digests_op)

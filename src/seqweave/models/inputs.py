@@ -15,6 +15,7 @@ from seqweave.context import ContextParallel
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
 from seqweave.ops.same import same_op
+from seqweave.sharded import gradients
 from seqweave.sharded.tensor import Wrapper
 
 
@@ -69,14 +70,26 @@ def broadcast(cp: ContextParallel, value: Any) -> Any:
         shape = tuple(next(theirs) for _ in tensor.shape)
         if shape != tensor.shape:
             tensor = tensor.new_zeros(shape, requires_grad=tensor.requires_grad)
-        first = _from_first(cp, tensor)
+        first = _from_first(cp, tensor.detach())
         if not isinstance(each, Tensor):
             firsts.append(each if each == (number := first.item()) else number)
-        elif first.requires_grad:  # its backward communicates
+        elif cp.rank == 0 or each.equal(first):
+            firsts.append(each)
+        elif not gradients.needs_gradient(each):
             firsts.append(first)
         else:
-            firsts.append(each if cp.rank == 0 or each.equal(first) else first)
+            firsts.append(_standing_for(tensor, first))
     return _with_leaves(value, iter(firsts))
+
+
+def _standing_for(own: Tensor, first: Tensor) -> Tensor:
+    """The first rank's values, whose gradient goes to this rank's tensor."""
+    if not own.is_leaf and not torch.allclose(own, first, 1e-2, 1e-3 * float(first.abs().max())):
+        raise ValueError(
+            "broadcast_inputs got an input that this rank computed from other values than the "
+            "first, so backward would give other gradients there; detach it, or seed them alike"
+        )
+    return gradients.linear(own, lambda _: first.detach(), Tensor.detach)
 
 
 def _from_first(cp: ContextParallel, tensor: Tensor) -> Tensor:

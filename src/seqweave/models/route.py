@@ -19,8 +19,9 @@ from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
-from seqweave.models import generators, inputs, weights
+from seqweave.models import generators, inputs
 from seqweave.models.block_frame import BlockFrame, LayoutHint
+from seqweave.models.opening import Opening
 from seqweave.models.steps import Step
 from seqweave.nested import replace
 from seqweave.sharded import call, entrances, graph_pass
@@ -45,6 +46,7 @@ class ShardedRoute:
         self.found_tokens = True  # ever, since a step cache may skip all the blocks of a call
         self.gathers: list[tuple[str, str]] | None = None  # (layer, operation), for `check_model`
         self.ranks_name = graph_pass.name_for_markers(Ranks.of(cp))
+        self.opening = Opening(model, cp, draws_alike=True)
         self.lease = patches.Lease()
         self._blocks: set[nn.Module] = set()
         self._warned: set[object] = set()
@@ -101,7 +103,7 @@ class ShardedRoute:
             BlockFrame(path, self, block, shards, layout).attach(block, undo)
 
     def wrap(self, module: nn.Module, name: str, undo: ExitStack) -> None:
-        """Make a method an entry point of the model. Only the outermost checks inputs and gathers."""
+        """Make a method an entry point. Only the outermost checks inputs and gathers."""
         if self.cp.size == 1:
             return
         names = inputs.positional_names(module, name)
@@ -113,18 +115,12 @@ class ShardedRoute:
     def begin(self, names: tuple[str, ...], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """The arguments to run with, and the random states to give back afterwards."""
         given = inputs.by_name(names, args, kwargs)
-        if not is_dynamo_compiling() and "weights" not in self._warned:
-            self._warned.add("weights")
-            weights.warn_if_different(self.cp, self.model)
-        if self.broadcast_inputs:
-            args, kwargs = inputs.broadcast(self.cp, (args, kwargs))
-            generators.adopt_first(self.cp, inputs.leaves(given))
-            return args, kwargs, []
-        if not self.cp.check:
-            return args, kwargs, []
-        leaves = inputs.leaves(given)
-        seen = inputs.check_same_inputs(self.cp, given, True, generators.digests(self.cp, leaves))
-        return args, kwargs, generators.adopt_first(self.cp, leaves, seen)
+        if not self.broadcast_inputs:
+            return args, kwargs, self.opening.begin(given, inputs.leaves(given))
+        self.opening.begin({}, inputs.leaves(given))  # and the ranks keep the first one's states
+        if not self.cp.check and not is_dynamo_compiling():
+            generators.Generators(inputs.leaves(given)).adopt_first(self.cp._cp_group)
+        return *inputs.broadcast(self.cp, (args, kwargs)), []
 
     @_torch.compiler.never_compiled
     def end(self, output: Any) -> Any:
@@ -139,8 +135,8 @@ class ShardedRoute:
         if gathers and tensor.nbytes > _LARGE_OUTPUT:
             self._warn_once(
                 "large output",
-                f"seqweave gathers an output of {tensor.nbytes / 2**30:.1f} GiB on every rank; pass "
-                "sharded_outputs=True to enable_parallelism, and each keeps only its share",
+                f"seqweave gathers an output of {tensor.nbytes / 2**30:.1f} GiB on every rank; "
+                "pass sharded_outputs=True to enable_parallelism, and each keeps only its share",
             )
         return entrances.leave(tensor, self.ranks_name, self.sharded_outputs)
 
@@ -186,7 +182,7 @@ def _entry_point(
     if route.running is not None:
         output = method(*args, **kwargs)
         return route.end(output) if route.running is module else output
-    own_states: generators.OwnStates = []
+    own_states: generators.States = []
     outer, inner = call.current.cell.value, route.new_call()
     with Step(route.cp):
         try:
@@ -198,6 +194,7 @@ def _entry_point(
             scope.assign(route, "running", None)
             scope.assign(call.current.cell, "value", outer)
             generators.give_back(own_states)
+            route.opening.end()
 
 
 def _no_place(model: nn.Module, why: str) -> ValueError:

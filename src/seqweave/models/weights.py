@@ -1,55 +1,264 @@
-"""Notice ranks whose copies of a model differ."""
+"""Refuse a call for which the ranks' copies of a model differ, without reading it at every call.
+
+Each call's opening handshake carries a digest of what has changed since the last. The weights are
+compared at the first call, after a change outside training, and when the digests differ.
+"""
 
 from __future__ import annotations
 
-import warnings
+import json
+import math
+import operator
 import zlib
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seqweave import _torch
-from seqweave.context import ContextParallel
+from seqweave import _torch, hooks
+from seqweave.comm.host_channel import HostChannel
 from seqweave.encoding import freeze
+from seqweave.errors import RankMismatchError
+from seqweave.models import generators
 
+COMPARE = 0  # the digest that asks for a comparison
+_PLAIN = frozenset((Tensor, nn.Parameter))
+_SCALARS = frozenset((bool, int, float, str))
+# PEFT's switches, and dropout's. Other attributes that are no floats count once they change.
+_SWITCHES = frozenset(("training", "_disable_adapters", "_active_adapter", "merged_adapters"))
+_SAMPLED, _SAMPLE = 8, 256  # tensors of an optimizer's step, and elements of each
 _CHUNK = 2**22  # elements converted to float32 at once
+_ROUNDING = 1e-4  # of a tensor's norm
 
 
-def warn_if_different(cp: ContextParallel, model: nn.Module) -> None:
-    """Every rank warns, naming the first parameter that differs from the first rank's."""
-    if not cp.check:
-        return
-    named = [(name, each.data) for name, each in model.named_parameters() if _is_whole(each)]
-    sums = [_sums(each) for _, each in named]
-    own = torch.stack([each.to(sums[0].device) for each in sums]).cpu() if sums else torch.zeros(0)
-    digest = zlib.crc32(freeze(own).content) // 2
-    seen = cp._cp_group.agree({"operation": "a model's weights"}, None, (digest, len(named)))
-    if len(set(seen)) == 1 or len({count for _, count in seen}) > 1:
-        return
-    theirs = cp._all_gather(own)  # [ranks, parameters, 2]
-    differs = ((theirs - theirs[0]).abs() > 1e-6 * theirs[0, :, 1:]).any(2).T.nonzero()
-    if len(differs):
-        index, rank = differs[0].tolist()
-        warnings.warn(
-            f"the ranks' weights differ: parameter {named[index][0]} has other values on rank "
-            f"{rank} than on rank 0, so the result is that of no one model. Seed the ranks alike "
-            "before building it, or load the same weights on each",
-            stacklevel=1,
+class _Slots:
+    """Entries of dicts, which are read with no loop in Python."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.owners: list[dict[Any, Any]] = []
+        self.keys: list[Any] = []
+
+    def add(self, path: str, owner: dict[Any, Any], key: Any) -> None:
+        self.names.append(f"{path}.{key}".lstrip("."))
+        self.owners.append(owner)
+        self.keys.append(key)
+
+    def read(self) -> list[Any]:
+        return list(map(dict.get, self.owners, self.keys))
+
+
+class _Survey:
+    """Where a model keeps its tensors, its settings and its generators."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parts, self.tensors, self.settings, self.lists = _Slots(), _Slots(), _Slots(), _Slots()
+        self.generators = _Slots()
+        self.containers: list[dict[Any, Any]] = []
+        for module, path in {each: path for path, each in hooks.modules_of(model).items()}.items():
+            children = _torch.modules.own_children(module)
+            parameters = _torch.modules.own_parameters(module)
+            buffers = _torch.modules.own_buffers(module)
+            self.containers += children, parameters, buffers
+            for name in children:
+                self.parts.add(path, children, name)
+            for name in parameters:
+                self.tensors.add(path, parameters, name)
+            for name in sorted(buffers.keys() - _torch.modules.unsaved_buffers(module)):
+                self.tensors.add(path, buffers, name)
+            for name in vars(module):
+                self._add_attribute(path, vars(module), name)
+        self.structure = self.read_structure()
+
+    def _add_attribute(self, path: str, own: dict[str, Any], name: str) -> None:
+        value = own[name]
+        if generators.is_generator(value):
+            self.generators.add(path, own, name)
+        elif name in _SWITCHES:
+            (self.settings if type(value) is bool else self.lists).add(path, own, name)
+        elif name.startswith("_"):
+            return
+        elif type(value) in _SCALARS:
+            self.settings.add(path, own, name)
+        elif type(value) is dict and value and {*map(type, value.values())} <= {int, float}:
+            self.parts.add(path, own, name)  # such as a LoRA's scale for each adapter
+            for key in value:
+                self.settings.add(f"{path}.{name}", value, key)
+
+    def read_structure(self) -> tuple[int, list[int]]:
+        return sum(map(len, self.containers)), list(map(id, self.parts.read()))
+
+    def read_settings(self) -> list[Any]:
+        return self.settings.read() + list(map(repr, self.lists.read()))
+
+    def setting_names(self) -> list[str]:
+        return self.settings.names + self.lists.names
+
+
+class Weights:
+    """What one rank knows of its copy of a model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._survey: _Survey | None = None
+        self._stamps: list[Any] = []
+        self._settings: list[Any] = []
+        self._changed: set[str] = set()  # settings that the caller has changed
+        self._own: set[str] = set()  # attributes that a forward writes, such as a timer
+        self._agreed = self._trained = False
+        self._calls = 0
+
+    def generators(self) -> list[Any]:
+        return self._survey.generators.read() if self._survey else []
+
+    def has_gradient_hooks(self) -> bool:
+        tensors = self._survey.tensors.read() if self._survey else self.model.parameters()
+        return _torch.autograd.any_gradient_hooks(filter(_is_plain, tensors))
+
+    def digest(self) -> int:
+        """Of what has changed since the last call. This begins a call."""
+        if not self._survey or self._survey.read_structure() != self._survey.structure:
+            self._survey, self._agreed = _Survey(self.model), False
+            self._settings, self._stamps = self._survey.read_settings(), []
+        settings = self._changed_settings()
+        self._changed.update(settings)
+        tensors = self._survey.tensors.read()
+        before, self._stamps = self._stamps, _stamps(tensors)
+        changed = list(compress(range(len(before)), map(operator.ne, before, self._stamps)))
+        if changed:  # an optimizer writes at every step, and offloading moves without writing
+            self._agreed &= self._trained or all(
+                before[n][1] == self._stamps[n][1] for n in changed
+            )
+            self._trained = False
+        self._trained |= torch.is_grad_enabled()
+        if not self._agreed:
+            return COMPARE
+        sample = self._sample([tensors[n] for n in changed]) if changed else b""
+        return 1 + zlib.crc32(repr((changed, settings)).encode() + sample)
+
+    def end_call(self) -> None:
+        if self._survey:
+            self._own.update(self._changed_settings())
+
+    def _changed_settings(self) -> dict[str, Any]:
+        assert self._survey
+        before, now = self._settings, self._survey.read_settings()
+        self._settings, count = now, len(self._survey.settings.keys)
+        if all(map(operator.is_, before[:count], now)) and before[count:] == now[count:]:
+            return {}
+        found = zip(
+            self._survey.setting_names(), map(_shown, before), map(_shown, now), strict=True
         )
+        return {name: new for name, old, new in found if old != new and name not in self._own}
+
+    def _sample(self, tensors: list[Any]) -> bytes:
+        """Other tensors at each call, so that all have their turn."""
+        stride = math.ceil(len(tensors) / _SAMPLED)
+        chosen = [
+            each.data.flatten()
+            for each in tensors[self._calls % stride :: stride]
+            if _is_whole(each)
+        ]
+        parts = [each[:: max(len(each) // _SAMPLE, 1)].float() for each in chosen]
+        return freeze(_joined(parts)).content
+
+    def settle(self, channel: HostChannel, digests: list[int]) -> None:
+        """Given every rank's digest, raise on all of them if their copies differ."""
+        self._calls += 1
+        if len(set(digests)) == 1 and digests[0] != COMPARE:
+            return
+        self._agreed = False
+        texts = channel.all_gather_text("comparing a model's weights", json.dumps(self._summary()))
+        first, *others = map(json.loads, texts) if len(set(texts)) > 1 else [None]
+        for rank, other in enumerate(others, 1):
+            if difference := _difference(first, other, rank):
+                raise RankMismatchError(
+                    f"the ranks' models differ: {difference}. Seed the ranks alike before building "
+                    "the model, and load the same weights and adapters on each"
+                )
+        self._agreed = True
+
+    def _summary(self) -> dict[str, Any]:
+        assert self._survey
+        tensors = dict(zip(self._survey.tensors.names, self._survey.tensors.read(), strict=True))
+        whole = {name: each.data for name, each in tensors.items() if _is_whole(each)}
+        sums = _joined([_sums(each) for each in whole.values()]).view(-1, 2).tolist()
+        names = self._survey.setting_names()
+        settings = dict(zip(names, map(_shown, self._settings), strict=True))
+        counted = [
+            name
+            for name, value in settings.items()
+            if type(value) is float or name in self._changed or name.rpartition(".")[2] in _SWITCHES
+        ]
+        return {
+            "tensors": {**dict.fromkeys(tensors), **dict(zip(whole, sums, strict=True))},
+            "settings": {name: each for name, each in settings.items() if name not in self._own},
+            "counted": counted,
+        }
 
 
-def _is_whole(parameter: Tensor) -> bool:
+def _difference(first: Any, other: Any, rank: int) -> str | None:
+    for name in sorted(first["tensors"].keys() ^ other["tensors"].keys()):
+        having, lacking = (0, rank) if name in first["tensors"] else (rank, 0)
+        return f"rank {having} has {name}, and rank {lacking} does not"
+    for name, ours in first["tensors"].items():
+        if ours and (theirs := other["tensors"][name]):
+            allowed = _ROUNDING * ours[1] + 1e-6 * abs(ours[0])
+            pairs = zip(ours, theirs, strict=True)
+            if repr(ours) != repr(theirs) and not all(abs(a - b) <= allowed for a, b in pairs):
+                return f"{name} has other values on rank {rank} than on rank 0"
+    for name in first["counted"] + other["counted"]:
+        if name in first["settings"] and name in other["settings"]:
+            ours, theirs = first["settings"][name], other["settings"][name]
+            if ours != theirs and repr(ours) != repr(theirs):  # NaN is itself
+                return f"{name} is {theirs} on rank {rank}, and {ours} on rank 0"
+    return None
+
+
+def _shown(value: Any) -> Any:
+    return value if value is None or type(value) in _SCALARS else type(value).__name__
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN
+
+
+def _stamps(tensors: list[Any]) -> list[tuple[int, int]]:
+    """Each tensor's address and version. Inference tensors have no version."""
+    version = _torch.dispatch.version
+    return [
+        (each.data_ptr(), 0 if each.is_inference() else version(each))
+        if type(each) in _PLAIN and not each.is_sparse
+        else (0, 0)
+        for each in tensors
+    ]
+
+
+def _is_whole(tensor: Any) -> bool:
     """FSDP, ZeRO and tensor parallelism hold a part on each rank, and offloading holds none."""
+    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
+        return False
     parted = (*_torch.modules.FSDP_PART_FLAGS, "ds_id", "tensor_model_parallel")
-    if any(getattr(parameter, name, False) is not False for name in parted):
+    if any(getattr(tensor, name, False) is not False for name in parted):
         return False
-    if isinstance(parameter, nn.parameter.UninitializedParameter):
+    if _torch.dispatch.has_own_dispatch(type(tensor)) and type(tensor.data) is not Tensor:
         return False
-    data = parameter.data
-    return type(data) is Tensor and not (data.is_meta or data.is_complex() or data.is_sparse)
+    data = tensor.data
+    is_real = data.layout is torch.strided and not (data.is_complex() or data.is_quantized)
+    return is_real and data.numel() > 0 and data.data_ptr() != 0
 
 
 def _sums(tensor: Tensor) -> Tensor:
-    """The sum of the values, and of their sizes."""
+    """The sum and the norm. A random change moves the sum by about the change's own norm."""
     chunks = (each.float() for each in tensor.flatten().split(_CHUNK))
-    return torch.stack([torch.stack([each.sum(), each.norm(1)]) for each in chunks]).sum(0)
+    each = torch.stack([torch.stack([chunk.sum(), chunk.norm()]) for chunk in chunks])
+    return torch.stack([each[:, 0].sum(), each[:, 1].norm()])
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    """On the CPU, with one wait for the device."""
+    if not vectors:
+        return torch.zeros(0, device="cpu")
+    device = next((each.device for each in vectors if not each.is_cpu), "cpu")
+    return torch.cat([each.to(device, non_blocking=True) for each in vectors]).cpu()

@@ -35,6 +35,14 @@ def is_averaged(tensor: Tensor, cp: ContextParallel) -> bool:
     return bool(ranks := _fsdp_ranks[tensor]) and _includes(ranks, cp)
 
 
+def is_sharded_over(parameter: Tensor, cp: ContextParallel) -> bool:
+    """Whether it is one rank's part, whose gradient FSDP reduces over these ranks too."""
+    if any(getattr(parameter, name, False) for name in _torch.modules.FSDP_PART_FLAGS):
+        return True
+    mesh = getattr(parameter, "device_mesh", None)
+    return mesh is not None and _includes(mesh.mesh.flatten().tolist(), cp)
+
+
 def by_running_ddp(cp: ContextParallel) -> frozenset[int]:
     """The ids of the parameters of the DDP whose forward is running, if it spans these ranks."""
     ddp = _torch.data_parallel.running_ddp()

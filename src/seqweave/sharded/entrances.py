@@ -1,4 +1,4 @@
-"""Where a model's tensors become sharded, and whole again. These are markers, so a graph has them."""
+"""The markers at which a model's tensors become sharded, and whole again."""
 
 from __future__ import annotations
 

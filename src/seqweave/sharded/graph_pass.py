@@ -96,7 +96,7 @@ class _Place(NamedTuple):
 
 
 class _Boundary:
-    """How a list of values, wrappers among them, is passed as plain tensors and symbolic numbers."""
+    """How values, wrappers among them, are passed as plain tensors and symbolic numbers."""
 
     def __init__(self, values: Sequence[Any], known: list[Owners], examples: Sequence[Any]) -> None:
         """`known` gains the owners that are new. `examples` have the numbers as symbols."""

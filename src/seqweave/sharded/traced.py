@@ -1,4 +1,4 @@
-"""What the tracer sees of a wrapper: a tensor of the whole shape, whose operations give plain ones."""
+"""What the tracer sees of a wrapper: the whole shape, and operations that give plain tensors."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _inner_tensors(tensor: Wrapper) -> tuple[list[Tensor], Any]:
 
 
 def _carriers(owners: Owners) -> list[Tensor]:
-    """The tracer makes a size symbolic once it changes. So each number is an empty tensor's size."""
+    """Each number as an empty tensor's size, which the tracer makes symbolic once it changes."""
     if "carriers" not in vars(owners):
         with torch.inference_mode(False), _torch.dispatch.without_dispatch_modes():
             numbers = flat.flatten_owners(owners).numbers

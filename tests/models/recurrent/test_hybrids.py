@@ -110,7 +110,7 @@ def test_backward_through_a_cache_that_the_second_call_overwrote(ranks):
         return [each.grad for each in model.parameters() if each.grad is not None]
 
     found, expected = map(gradients, pair("NemotronHForCausalLM"))
-    assert largest_error(averaged(found), expected) < 1e-4
+    assert largest_error(found, expected) < 1e-4
 
 
 @pytest.mark.ranks(3)

@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqweave import _torch, hooks, scope
+from seqweave.layouts.layout import Layout
 from seqweave.models import inputs
+from seqweave.models.blocks import find_blocks
 from seqweave.models.frames import CallArguments, Frame, may_attend
-from seqweave.models.manual.plans import Gather, Planned, Split, matching
-from seqweave.models.manual.sequences import PlannedCall
+from seqweave.models.manual.plans import Gather, Split, matching, steps_of
 from seqweave.models.route import ShardedRoute
 from seqweave.scope import Scope
+from seqweave.sharded import entrances
 
 _TESTED = "0.43"
 
@@ -24,8 +26,6 @@ _TESTED = "0.43"
 # A class's plan splits these as they enter. Text stays whole until it joins them in attention,
 # since text that is only attended to needs no communication.
 _HINTED = "hidden_states", "timestep"
-# Models whose attention holds [text, image], and may get a mask over the whole of that.
-_TEXT_FIRST = ("FluxTransformer2DModel", "Flux2Transformer2DModel")
 
 
 def is_model(model: nn.Module) -> bool:
@@ -90,40 +90,27 @@ def translated(plan: Any) -> Any:
         raise _moved(f"the fields of {type(plan).__name__}") from error
 
 
-def uncovered(model: nn.Module, arguments: Mapping[str, Any]) -> str | None:
-    """What in this call counts positions in a way that no plan can split, if anything."""
-    for name in ("kv_cache_mode", "video_self_attention_mask"):
-        if arguments.get(name) is not None:
-            return name
-    if "audio_hidden_states" in arguments and "audio_encoder_hidden_states" in arguments:
-        timestep = arguments["timestep"]
-        if arguments.get("audio_timestep") is None and timestep.dim() > 1 and timestep.size(1) > 1:
-            return "a timestep for each token with no audio_timestep"
-    if arguments.get("latents_history_short") is not None and model.config.is_amplify_history:  # type: ignore[union-attr]
-        return "is_amplify_history"
-    return None
+@dataclass(eq=False)
+class _StatedPlan:
+    route: ShardedRoute
+    layout: Layout | None
+
+    @_torch.compiler.never_compiled
+    def apply(self, entry: Split | Gather, tensor: Tensor, path: str) -> Tensor:
+        if isinstance(entry, Gather):
+            return entrances.gathered(tensor)
+        fits = self.layout is not None and self.layout.length == tensor.size(entry.dim)
+        return self.route.shard(tensor, entry.dim, self.layout if fits else None)
 
 
-class DiffusersPlan(Planned):
-    """A plan that the caller states for a model of diffusers."""
-
-    def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall:
-        call = super().begin(model, arguments)
-        if reason := uncovered(model, arguments):
-            raise ValueError(f"the plan of {type(model).__name__} does not cover {reason}")
-        if type(model).forward.__qualname__.partition(".")[0] in _TEXT_FIRST:
-            names = "encoder_hidden_states", "hidden_states"
-            call.joined = tuple(arguments[name].size(1) for name in names)
-        return call
-
-    def must_attend(self, module: nn.Module) -> bool:
-        processor = getattr(module, "processor", None)
-        if processor is None:
-            return super().must_attend(module)
-        # diffusers' own processors end in SDPA, unless a cache or a guidance method skips them.
-        kind = type(processor)
-        stock = kind.__module__.startswith("diffusers.") and hasattr(kind, "_attention_backend")
-        return not (stock and (hasattr(module, "_diffusers_hook") or "Perturbed" in kind.__name__))
+def install_plan(
+    route: ShardedRoute, plan: Any, layout: Layout | None, undo: contextlib.ExitStack
+) -> None:
+    """Shard and gather where the caller says. As ever, that cannot change the result."""
+    steps = steps_of(translated(plan), route.model, _StatedPlan(route, layout).apply)
+    for module, step in steps.items():
+        step.attach(module, undo)
+    route.watch(find_blocks(route.model), undo)
 
 
 def follow_backends(model: nn.Module, undo: contextlib.ExitStack, keep_flex: bool = False) -> None:

@@ -88,7 +88,7 @@ def broadcast_calls(pipeline: Any, cp: ContextParallel) -> None:
         }
         with Step(cp):
             given = {**_from_first(cp, {key: given[key] for key in given if key not in own}), **own}
-            generators.adopt_first(cp, inputs.leaves(own))
+            generators.Generators(inputs.leaves(own)).adopt_first(cp._cp_group)
         args = tuple(given.pop(key) for key in sorted(key for key in given if isinstance(key, int)))
         return kind.__call__(self, *args, **given)
 

@@ -1,4 +1,4 @@
-"""Linear recurrences: each library's own kernel, in a scan or after a trade of tokens for channels."""
+"""Linear recurrences: each library's own kernel, in a scan or after an all-to-all."""
 
 from __future__ import annotations
 

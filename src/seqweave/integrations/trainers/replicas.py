@@ -7,11 +7,9 @@ replica 1    rank 2   rank 3       a column holds one value of each replica
 
 from __future__ import annotations
 
-import random
 from datetime import timedelta
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 from accelerate.utils import recursively_apply
@@ -21,6 +19,7 @@ from seqweave.comm import process_groups, shutdown
 from seqweave.config import ContextParallelConfig
 from seqweave.context import ContextParallel
 from seqweave.errors import RankMismatchError
+from seqweave.models.generators import Generators
 from seqweave.sharded.redistribute import full_tensors
 
 _LONGEST_TIMEOUT = 10**6  # seconds; `ddp_timeout` is often set to years
@@ -91,17 +90,7 @@ class Replicas:
 
     def share_generators(self) -> None:
         """A group's ranks must draw alike, since each shuffles, augments and samples for itself."""
-        generators: list[tuple[Any, Any]] = [
-            (random.getstate, random.setstate),
-            (numpy.random.get_state, numpy.random.set_state),
-            (torch.get_rng_state, torch.set_rng_state),
-        ]
-        if self.device.type != "cpu":
-            module = torch.get_device_module(self.device)
-            generators.append((module.get_rng_state, module.set_rng_state))
-        states = self.first([get() for get, _ in generators])
-        for (_, restore), state in zip(generators, states, strict=True):
-            restore(state)
+        Generators().adopt_first(self.cp._cp_group)
 
 
 def _rows(cp: Any) -> list[list[int]]:

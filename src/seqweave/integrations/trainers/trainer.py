@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,8 @@ from seqweave.integrations.trainers.overrides import StateView, inside, replaced
 from seqweave.integrations.trainers.replicas import Replicas
 
 _LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+# Before each, a callback may have drawn a number on one rank alone.
+_DRAWING = ("get_batch_samples", "training_step", "evaluation_loop", "prediction_step")
 _FSDP_CHECKPOINTS = (
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
@@ -50,6 +53,7 @@ def install(
             trainer,
             **dict.fromkeys(_LOADERS, inside(partial(_as_replica, args, replicas))),
             **dict.fromkeys(_FSDP_CHECKPOINTS, inside(grouped.each_rank)),
+            **dict.fromkeys(_DRAWING, partial(_drawing_alike, replicas)),
             get_resumed_dataloader=grouped.skip_first_batches,
             _prepare_for_training=partial(_prepare_for_training, trainer),
             store_flos=partial(_store_flos, trainer, replicas),
@@ -58,12 +62,28 @@ def install(
             hyperparameter_search=refusals.refuse_search,
         )
     )
+    undo.enter_context(
+        wrapped(trainer.callback_handler, call_event=inside(partial(_gathering, replicas)))
+    )
     if completions.are_sampled(trainer):
         completions.install(trainer, replicas, undo)
     others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())
     for model in (trainer.model, *others):
         if isinstance(model, nn.Module):
             grouped.shard(model)
+
+
+def _drawing_alike(
+    replicas: Replicas, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    replicas.share_generators()
+    return method(*args, **kwargs)
+
+
+def _gathering(replicas: Replicas) -> AbstractContextManager[None]:
+    """TRL's callbacks import accelerate's gather by name, and that spans the world."""
+    callbacks = sys.modules.get("trl.trainer.callbacks")
+    return replaced(callbacks, gather_object=replicas.gather_object) if callbacks else nullcontext()
 
 
 def _as_replica(args: Any, replicas: Replicas) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""transformers' experts sort their tokens, which no rule can follow. Each token's result is its own."""
+"""transformers' experts are token-wise, but sort their tokens, which no rule can follow."""
 
 from __future__ import annotations
 

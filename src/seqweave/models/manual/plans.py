@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from seqweave import _torch, hooks, scope
-from seqweave.context import ContextParallel
-from seqweave.layouts.layout import Layout
+from seqweave import _torch, hooks
 from seqweave.models import inputs
 from seqweave.models.frames import CallArguments
-from seqweave.models.manual.forward_pass import ForwardPass
-from seqweave.models.manual.sequences import PlannedCall
-from seqweave.models.manual.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -62,65 +56,20 @@ class Gather:
             raise ValueError(f"dim must be an integer, got {self}")
 
 
-class Planned(Wiring):
-    """Runs a model that is called with whole inputs, by its plan."""
+Apply = Callable[[Split | Gather, Tensor, str], Tensor]  # an entry, a tensor, and a module's path
 
-    def __init__(self, cp: ContextParallel, layout: Layout | None, plan: Mapping[str, Any]) -> None:
-        super().__init__(cp, layout)
-        if not isinstance(plan, Mapping) or not plan:
-            raise ValueError(f"a plan maps module paths to Split and Gather entries, got {plan!r}")
-        self.plan, self.call = dict(plan), None
-        self._steps = hooks.Undo()
-        self._places: list[tuple[nn.Module, str, nn.Module | None]] = []
 
-    def install(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
-        undo.callback(self._steps.close)
-        at_root = self._attach_steps(model)
-        super().install(model, undo)
-        if at_root:  # inside the model's frame, which begins the call
-            at_root.attach(model, undo)
-
-    def _attach_steps(self, model: nn.Module) -> _PlanStep | None:
-        modules, steps = hooks.modules_of(model), dict[nn.Module, _PlanStep]()
-        self._places = []
-        for pattern, entries in self.plan.items():
-            paths = matching(pattern, modules)
-            if not paths:
-                raise ValueError(
-                    f"plan path {pattern!r} matches no module of {type(model).__name__}"
-                )
-            for path in paths:
-                module = modules[path]
-                steps.setdefault(module, _PlanStep(path, self, module)).add(module, entries)
-                parent, _, name = path.rpartition(".")
-                self._places.append(
-                    (modules[parent], name, _torch.modules.child(modules[parent], name))
-                )
-        at_root = steps.pop(model, None)
-        self._steps.close()
-        for module, step in steps.items():
-            step.attach(module, self._steps)
-        return at_root
-
-    def begin(self, model: nn.Module, arguments: dict[str, Any]) -> PlannedCall:
-        if not torch.compiler.is_compiling() and any(
-            _torch.modules.child(parent, name) is not module
-            for parent, name, module in self._places
-        ):
-            self._attach_steps(model)  # a module was replaced, as when an adapter is loaded
-        inputs.check_same_inputs(self.cp, arguments)
-        return PlannedCall(self.cp, self.layout, arguments)
-
-    def current(self) -> ForwardPass | None:
-        return self.call if self.in_call() else None
-
-    def finish(self, model: nn.Module, call: ForwardPass) -> None:
-        assert isinstance(call, PlannedCall)
-        scope.assign(call, "finished", True)
-        if self.layout is not None and self.layout.length not in call.lengths:
-            raise ValueError(f"{self.layout} fits none of the split lengths, {list(call.lengths)}")
-        if call.lengths:
-            super().finish(model, call)
+def steps_of(plan: Any, model: nn.Module, apply: Apply) -> dict[nn.Module, PlanStep]:
+    if not isinstance(plan, Mapping) or not plan:
+        raise ValueError(f"a plan maps module paths to Split and Gather entries, got {plan!r}")
+    modules, steps = hooks.modules_of(model), dict[nn.Module, PlanStep]()
+    for pattern, entries in plan.items():
+        if not (paths := matching(pattern, modules)):
+            raise ValueError(f"plan path {pattern!r} matches no module of {type(model).__name__}")
+        for path in paths:
+            module = modules[path]
+            steps.setdefault(module, PlanStep(path, apply, module)).add(module, entries)
+    return steps
 
 
 def matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
@@ -139,11 +88,11 @@ def matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
     ]
 
 
-class _PlanStep:
+class PlanStep:
     """One module's entries, as its hooks."""
 
-    def __init__(self, path: str, route: Planned, module: nn.Module) -> None:
-        self.path, self.route = path, route
+    def __init__(self, path: str, apply: Apply, module: nn.Module) -> None:
+        self.path, self.apply = path, apply
         self.names = inputs.positional_names(module)
         self.arguments: dict[str, Any] = {}
         self.outputs: dict[str | int | None, Any] = {}  # None is the whole output
@@ -200,13 +149,7 @@ class _PlanStep:
         return output
 
     def _apply(self, entry: Any, value: Any) -> Any:
-        if not self.route.in_call():
-            raise ValueError(
-                f"the plan has an entry for {self.path!r}, which ran outside a call of the model; "
-                "call the parallel model itself, not its forward method or one of its parts"
-            )
-        call = self.route.current()
-        if entry is None or value is None or not isinstance(call, PlannedCall):
+        if entry is None or value is None:
             return value
         if isinstance(entry, (list, tuple)) and len(entry) == 1 and isinstance(value, Tensor):
             return self._apply(entry[0], value)
@@ -219,8 +162,6 @@ class _PlanStep:
             if isinstance(entry, Split) and entry.expected_dims not in (None, value.dim()):
                 return value
             if -value.dim() <= entry.dim < value.dim():
-                if isinstance(entry, Split):
-                    return call.split(value, entry.dim)
-                return call.gather(value, entry.dim, self.path)
+                return self.apply(entry, value, self.path)
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(f"plan entry {entry} at {self.path!r} does not fit its value, {found}")

@@ -29,7 +29,6 @@ class PlannedCall(ForwardPass):
         self.is_split = False
         self.finished = False  # what follows is a replay, which changes nothing
         self.lengths: tuple[int, ...] = ()
-        self.joined: tuple[int, ...] = ()  # sequences that attention joins, if their order is known
         self._whole_lengths = [
             size
             for each in leaves(arguments)
@@ -85,8 +84,6 @@ class PlannedCall(ForwardPass):
                 return (None, None, None), None
             if query.size(-2) in sizes:
                 return (self.cp, None, None), None  # the call itself exchanges the lengths
-        if mask is not None and self.joined and mask.shape == (query.size(0), sum(self.joined)):
-            mask = mask[:, None, None]  # diffusers does this only for a mask as long as the keys
         of_own_keys = mask is not None and (1, *mask.shape)[-2:] == (1, keys)
         ordered = is_causal or (mask is not None and not of_own_keys)
         cp, layout, kv_layout = self.place(query, key, -2, ordered)
@@ -102,8 +99,6 @@ class PlannedCall(ForwardPass):
     def _candidates(self, ordered: bool) -> list[Layout]:
         """Each split sequence, and each pair of them joined. Lengths do not tell a pair's order."""
         singles = [self._layout(length) for length in self.lengths]
-        if self.joined:
-            return [*singles, Layout.concat(*[self._layout(length) for length in self.joined])]
         if ordered:
             return singles
         return singles + [Layout.concat(a, b) for i, a in enumerate(singles) for b in singles[i:]]

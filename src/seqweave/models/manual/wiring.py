@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from seqweave.models import inputs, steps
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.models.manual import checkpoints
 from seqweave.models.manual.forward_pass import ForwardPass
+from seqweave.nested import find
 from seqweave.ops.refusal import refuse_local
 from seqweave.scope import Scope
 
@@ -42,6 +42,13 @@ class Wiring:
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> ForwardPass:
         return ForwardPass(self.cp, self.layout)
 
+    def entering(self, arguments: CallArguments) -> CallArguments | None:
+        """The model's arguments, if they change."""
+        return None
+
+    def leaving(self, output: Any) -> Any:
+        return output
+
     def current(self) -> ForwardPass | None:
         return self.call  # a part of the model that is called on its own gets shards too
 
@@ -58,9 +65,10 @@ class Wiring:
         if not call.attended and self.cp.size > 1:
             refuse_local(f"all of {type(model).__name__}")
 
-    def must_attend(self, module: nn.Module) -> bool:
-        """Whether it is an error if this module runs on shards and no attention call is heard."""
-        return type(module).__name__.endswith("Attention")
+
+def _must_attend(module: nn.Module) -> bool:
+    """Whether it is an error if this module runs on shards and no attention call is heard."""
+    return type(module).__name__.endswith("Attention")
 
 
 class _ModuleFrame(Frame):
@@ -72,7 +80,7 @@ class _ModuleFrame(Frame):
         outer, call = scope.state.scope, self.route.current()
         if call is None:
             return outer, None
-        if self.route.must_attend(module) and call.is_split:
+        if _must_attend(module) and call.is_split:
             scope.assign(call, "attended", False)
         inherits = outer.backend == "auto" and self.route.in_call()
         backend = call.backend if inherits else outer.backend
@@ -80,7 +88,7 @@ class _ModuleFrame(Frame):
 
     def leave(self, module: nn.Module, output: Any, saved: Any) -> Any:
         call = scope.state.scope.router
-        watched = self.route.must_attend(module) and self.route.cp.size > 1
+        watched = _must_attend(module) and self.route.cp.size > 1
         if watched and isinstance(call, ForwardPass) and call.is_split and not call.attended:
             refuse_local(f"layer {self.layer} ({type(module).__name__})")
         return output
@@ -97,21 +105,18 @@ class _ModelFrame(_ModuleFrame):
         scope.assign(route, "running", True)
         return super().enter(module, arguments)
 
+    def arguments(self, arguments: CallArguments, saved: Any) -> CallArguments | None:
+        return self.route.entering(arguments)
+
     def leave(self, module: nn.Module, output: Any, saved: Any) -> Any:
         call = self.route.call
         if call is not None:
             self.route.finish(module, call)
         if not torch.compiler.is_compiling():  # a compiled graph replays itself
-            for each in inputs.leaves(_fields(output)):
-                if isinstance(each, Tensor) and each.grad_fn is not None:
+            for each in find(output, Tensor, objects=True):
+                if each.grad_fn is not None:
                     each.register_hook(partial(self.route.resume, call))
-        return output
+        return self.route.leaving(output)
 
     def exit(self, module: nn.Module, saved: Any) -> None:
         scope.assign(self.route, "running", False)
-
-
-def _fields(output: Any) -> Any:
-    if not dataclasses.is_dataclass(output):
-        return output
-    return [getattr(output, each.name) for each in dataclasses.fields(output)]

@@ -104,7 +104,8 @@ def complex_view(function: Function, tensor: Sharded) -> Any:
         return NotImplemented
     if whole.ndim < tensor.ndim and tensor.sharding.owners.is_thin:  # torch checks unused strides
         steps = [
-            step if size > 1 else 2 for size, step in zip(tensor.local.shape, tensor.local.stride())
+            step if size > 1 else 2
+            for size, step in zip(tensor.local.shape, tensor.local.stride(), strict=True)
         ]
         local = tensor.local.as_strided(tensor.local.shape, (*steps[:-1], 1))
         return view_of(function(local), tensor.sharding, whole)

@@ -1,4 +1,4 @@
-"""Rules for autograd's own calls. They act on the shard, and show its gradient as a sharded tensor."""
+"""Rules for autograd's own calls, which show a shard's gradient as a sharded tensor."""
 
 from __future__ import annotations
 

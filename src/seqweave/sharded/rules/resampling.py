@@ -98,7 +98,7 @@ def interpolate(
         if nearest:
             sources = response(positions[None].to(exact))[0, start:stop].long()
             return resample(rows.index_select(old.dim, sources - low), 1)
-        # Recover the weights from impulse responses: a result reads at most one row of each residue.
+        # Recover the weights from impulse responses: a result reads one row of each residue.
         residues = torch.arange(taps, device=rows.device)[:, None]
         weights = response((positions % taps == residues).to(exact))[:, start:stop]
         centres = torch.arange(start, stop, device=rows.device).to(exact) * slope + offset

@@ -122,9 +122,9 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     def part(tensor: Tensor) -> Sharding | None:
         if tensor.ndim != lead.ndim:  # torch skips an empty vector, as a new K/V cache is
             return None
-        if isinstance(tensor, Sharded) and tensor.sharding.owners.ranks is sharding.owners.ranks:
-            if tensor.sharding.dim == sharding.dim:
-                return tensor.sharding
+        own = tensor.sharding if isinstance(tensor, Sharded) else None
+        if own and own.owners.ranks is sharding.owners.ranks and own.dim == sharding.dim:
+            return own
         return sharding.over(tensor.shape[dim])
 
     parts: list[Part] = []

@@ -79,7 +79,7 @@ def give_back(states: States) -> None:
     for generator, state in states:
         if isinstance(generator, torch.Generator):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        elif hasattr(generator, "bit_generator"):
+        elif hasattr(type(generator), "bit_generator"):
             generator.bit_generator.state = pickle.loads(state)
         else:
             (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
@@ -88,7 +88,7 @@ def give_back(states: States) -> None:
 def _state(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
         return freeze(generator.get_state()).content
-    if hasattr(generator, "bit_generator"):
+    if hasattr(type(generator), "bit_generator"):
         return pickle.dumps(generator.bit_generator.state)
     return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())
 

@@ -119,6 +119,15 @@ def test_a_buffer_that_a_collective_fills_anew_is_not_taken_to_differ():
 
 
 @pytest.mark.ranks(3)
+def test_a_write_that_no_version_counts_is_noticed():
+    cp, cache = sw.ContextParallel(), torch.zeros(2, 8, 500, 32)
+    check_same_inputs(cp, {"cache": cache})
+    cache.data[1].add_(cp.rank)
+    with pytest.raises(sw.RankMismatchError, match="argument cache"):
+        check_same_inputs(cp, {"cache": cache})
+
+
+@pytest.mark.ranks(3)
 def test_extras_travel_with_the_inputs_and_the_first_must_be_equal():
     cp, messages = sw.ContextParallel(), ["the weights differ", "the seeds differ"]
     calls = cp._cp_group.calls

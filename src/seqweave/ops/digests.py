@@ -1,4 +1,4 @@
-"""Short digests of tensors, which read each once, and not at all if it has not changed."""
+"""Short digests of tensors, which read each once, and only a sample if it has not changed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _PROJECTIONS = 20, 40  # the bits of the noise that give their signs
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _HUGE = 1e15  # its square still fits float32
 _MULTIPLIED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_SAMPLE = 256  # about so many elements
 _VIEWS = 1024  # of one storage, whose results are kept
 
 _results = WeakIdKeyDictionary()  # storage -> view -> (its version, its results by name)
@@ -34,6 +35,7 @@ def rounds(tensor: Tensor) -> bool:
 
 def digests(tensors: Sequence[Tensor]) -> list[bytes]:
     """Equal integers have equal digests. Equal floats do if they lie alike, on a like device."""
+    _spot_check(tensors)
     return _remembered(tensors, _digests)
 
 
@@ -47,6 +49,28 @@ def forget(tensors: Sequence[Tensor]) -> None:
         _known_of(tensor).clear()
 
 
+def _spot_check(tensors: Sequence[Tensor]) -> None:
+    """A version misses writes through `.data`, by a collective and by a custom kernel."""
+    kept = [each for each in tensors if _counts_changes(each)]
+    for tensor, (sample,) in zip(kept, _on_host([[_sample(each)] for each in kept]), strict=True):
+        known, content = _known_of(tensor), freeze(sample).content
+        if known.get(_sample) != content:
+            known.clear()
+            known[_sample] = content
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A grid over all dimensions, with the last element in it."""
+    steps, left = [1] * tensor.dim(), float(_SAMPLE)
+    for done, dim in enumerate(sorted(range(tensor.dim()), key=tensor.size)):
+        count = min(tensor.size(dim), max(round(left ** (1 / (tensor.dim() - done))), 1))
+        steps[dim], left = -(-tensor.size(dim) // count), left / count
+    grid = (
+        slice((size - 1) % step, None, step) for size, step in zip(tensor.shape, steps, strict=True)
+    )
+    return _real(tensor[tuple(grid)])
+
+
 def _remembered(tensors: Sequence[Tensor], find: Callable[[list[Tensor]], list[Any]]) -> list[Any]:
     known = [_known_of(each) for each in tensors]
     new = [(each, own) for each, own in zip(tensors, known, strict=True) if find not in own]
@@ -55,12 +79,16 @@ def _remembered(tensors: Sequence[Tensor], find: Callable[[list[Tensor]], list[A
     return [own[find] for own in known]
 
 
+def _counts_changes(tensor: Tensor) -> bool:
+    """Inference tensors do not, nor does memory that is shared with NumPy or the like."""
+    is_large = tensor.nbytes > _SMALL
+    return is_large and not tensor.is_inference() and tensor.untyped_storage().resizable()
+
+
 def _known_of(tensor: Tensor) -> dict[Hashable, Any]:
-    if tensor.nbytes <= _SMALL or tensor.is_inference():  # which counts no changes
+    if not _counts_changes(tensor):
         return {}
     storage, version = tensor.untyped_storage(), _torch.dispatch.version(tensor)
-    if not storage.resizable():  # shared with NumPy or the like, whose writes go uncounted
-        return {}
     views = _results.setdefault(storage, {})
     view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     if len(views) >= _VIEWS:

@@ -180,7 +180,7 @@ def attention(
         and sinks is None
     ):
         layouts = layout, layout if kv_layout is None else kv_layout
-        room = room_for(tensors[:3], cp._cp_group, layouts, "" if mask is None else mask.spec)
+        room = room_for(tensors[:3], *cp._planning, layouts, "" if mask is None else mask.spec)
     flat: tuple[Any, ...] = (
         *tensors,
         _dropout_seed(query.device) if dropout_p > 0 else None,

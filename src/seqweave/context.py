@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -89,13 +89,15 @@ class ContextParallel:
         self._cp_group = CPGroup(transport, config, bool(check), cluster)
         self._handle = handle_of(self._cp_group)
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
-        self.check = self._cp_group.check
+        self.check, self._planning = self._cp_group.check, (config, cluster)
 
     @classmethod
-    def _stand_in(cls, handle: Tensor, rank: int, size: int) -> ContextParallel:
+    def _stand_in(
+        cls, handle: Tensor, rank: int, size: int, planning: Any = (None, None)
+    ) -> ContextParallel:
         """For a graph, in which the handle is an input."""
         self = cls.__new__(cls)
-        self._handle, self.rank, self.size = handle, rank, size
+        self._handle, self.rank, self.size, self._planning = handle, rank, size, planning
         return self
 
     def __repr__(self) -> str:

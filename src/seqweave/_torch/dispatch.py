@@ -18,6 +18,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 _TRACING = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
+DisableTorchFunction = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 _OPS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes

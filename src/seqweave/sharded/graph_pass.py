@@ -210,7 +210,8 @@ class _Partition:
         handles = leaves[len(leaves) - len(self.ranks) :]
         own = {
             each: Ranks(
-                ContextParallel._stand_in(handle, each.cp.rank, each.cp.size), in_graph=True
+                ContextParallel._stand_in(handle, each.cp.rank, each.cp.size, each.cp._planning),
+                in_graph=True,
             )
             for each, handle in zip(self.ranks, handles, strict=True)
         }

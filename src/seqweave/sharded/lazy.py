@@ -18,7 +18,7 @@ from seqweave import _torch
 from seqweave.attention import attention
 from seqweave.encoding import handle_of
 from seqweave.masks.mask import Mask
-from seqweave.ops.attention.op import attention_op
+from seqweave.ops.attention.op import TRACED
 from seqweave.sharded import aliases
 from seqweave.sharded.rules.attention_calls import as_call
 from seqweave.sharded.sharding import Sharding
@@ -76,7 +76,7 @@ class Lazy(Wrapper):
             return NotImplemented
         if function is scaled_dot_product_attention:
             return _sdpa(*args, **kwargs)
-        if function is _torch.dispatch.overload_of(attention_op):
+        if function in TRACED:
             return as_call(_attention, *args)
         if function is attention:
             return _attention(*args, **kwargs) if kwargs["mask"] is self else NotImplemented

@@ -140,6 +140,8 @@ def _fake_inference(*flat: Any) -> tuple[Tensor, Tensor]:
 _inference_op = define_communicating(
     cuda_graphs.OP, f"({_SCHEMA}) -> (Tensor, Tensor)", _infer, _fake_inference
 )
+# What a tracer makes of a call. The results of both begin with the output and the LSE.
+TRACED = _torch.dispatch.overload_of(attention_op), _inference_op
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:

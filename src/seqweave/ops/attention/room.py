@@ -12,9 +12,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from seqweave.comm.cp_group import CPGroup
 from seqweave.comm.transport import ALIGNMENT, TensorSpec, aligned
+from seqweave.config import ContextParallelConfig
 from seqweave.layouts.layout import Layout
+from seqweave.schedule.clusters import Cluster
 from seqweave.schedule.heads import kv_heads_of, share_heads
 from seqweave.schedule.stages import AttentionSpec, Strategy
 
@@ -23,12 +24,16 @@ _SLACK = 32 * ALIGNMENT  # between the tensors, of which each chunk of heads has
 
 
 def room_for(
-    shards: Sequence[Tensor], group: CPGroup, layouts: tuple[Layout, Layout], mask_spec: str
+    shards: Sequence[Tensor],
+    config: ContextParallelConfig | None,
+    cluster: Cluster | None,
+    layouts: tuple[Layout, Layout],
+    mask_spec: str,
 ) -> int:
     """Its bytes, the same on all ranks; 0 unless Ulysses is likely. This can be traced."""
-    (query, key, value), config, ranks = shards, group.config, layouts[0].ranks
+    (query, key, value), ranks = shards, layouts[0].ranks
     degree = config.ulysses_degree if config else min(ranks, _USUAL_DEGREE)
-    lean = group.cluster.multiprocessors > 0 if group.cluster else query.device.type != "cpu"
+    lean = cluster.multiprocessors > 0 if cluster else query.device.type != "cpu"
     if not lean or degree == 1 or not (config or mask_spec in ("", "causal")):
         return 0
     if any("replicated" in each.spec for each in layouts) or any(t.dim() != 4 for t in shards):

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from seqweave import _torch, scope
+from seqweave import scope
 from seqweave.attention import Joint, attention
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
 from seqweave.ops.attention.arguments import Arguments
-from seqweave.ops.attention.op import attention_op
+from seqweave.ops.attention.op import TRACED
 from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
 from seqweave.sharded import runs
@@ -138,7 +138,7 @@ def attend(
     return from_local(result, own)
 
 
-@decomposition(_torch.dispatch.overload_of(attention_op))
+@decomposition(*TRACED)
 def traced_attention(function: Function, *args: Any) -> Any:
     """The tracer has read `seqweave.attention` down to its op."""
     return NotImplemented if _lead(*args[:3]) is None else as_call(attention, *args)

@@ -18,7 +18,7 @@ test-slow: .venv/libraries
 # Apart, since the hosts import bitsandbytes wherever they find it, and it asks the hub for kernels.
 .venv/libraries: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ \
-		bitsandbytes cache-dit liger-kernel
+		bitsandbytes cache-dit liger-kernel torchao deepspeed einops hjson msgpack ninja py-cpuinfo
 	touch $@
 
 # The ends of the ranges in pyproject.toml. Each of these torch builds takes gigabytes.

@@ -1,4 +1,4 @@
-"""`make fuzz`: random attention calls against float64, and steps from which ranks depart."""
+"""`make fuzz`: random attention calls, steps from which ranks depart, and programs in a block."""
 
 import argparse
 import gc
@@ -9,6 +9,7 @@ import traceback
 
 import torch
 
+from tests.fuzz.blocks import blocks
 from tests.fuzz.departures import STEPS, departures
 from tests.fuzz.programs import Draws, program, shrunk
 from tests.pool import Pool
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--calls", type=int, default=100_000, help="with all ranks in one process")
     parser.add_argument("--real", type=int, default=1000, help="further calls, on gloo ranks")
     parser.add_argument("--departures", type=int, default=300, help="runs of steps, on gloo ranks")
+    parser.add_argument("--blocks", type=int, default=2000, help="a tenth as many are compiled")
     parser.add_argument("--seed", type=int, default=0, help="the first call's")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
@@ -84,8 +86,12 @@ def main():
     runs = range(arguments.seed, arguments.seed + arguments.departures)
     for ranks, share in ((3, runs[::2]), (4, runs[1::2])):
         pool.run(ranks, departures, {"seeds": share, "ranks": ranks})
+    print(f"{len(runs) * STEPS:,} steps with ranks that depart passed", flush=True)
+    programs = range(arguments.seed, arguments.seed + arguments.blocks)
+    pool.run(3, blocks, {"seeds": programs})
+    pool.run(2, blocks, {"seeds": programs[: len(programs) // 10], "compiled": True})
     pool.stop()
-    print(f"{len(runs) * STEPS:,} steps with ranks that depart passed")
+    print(f"{len(programs):,} programs in a block passed, and {len(programs) // 10:,} compiled")
     return 0
 
 

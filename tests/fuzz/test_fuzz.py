@@ -4,6 +4,7 @@ import pytest
 
 from seqweave.layouts.tokens import Tokens, split_evenly
 from seqweave.schedule.planner import make_schedule
+from tests.fuzz.blocks import blocks
 from tests.fuzz.check import check, sw
 from tests.fuzz.departures import departures
 from tests.fuzz.run import error_of, first_failure, on_real_ranks
@@ -43,3 +44,8 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_short_program():
         assert "rank" in str(error_of(source)) and len(source) < 600
     make_schedule.cache_clear()
     assert error_of(source) is None
+
+
+@pytest.mark.ranks(3)
+def test_programs_in_a_block():
+    blocks(range(100))

@@ -155,23 +155,21 @@ class Processor:
 
 @pytest.mark.ranks(3)
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
-def test_a_processor_set_later_matches_or_under_a_stated_plan_raises():
+def test_a_processor_set_later_matches():
     model, call = hosts.wan()
     model, alone = twins(model)
     for reachable in (True, False):
         for each in (model, alone):
             each.blocks[1].attn1.set_processor(Processor(reachable))
         assert_twins(model, alone, **call, close=CLOSE)
-    sw.enable_parallelism(alone, plan=alone._cp_plan)
-    with pytest.raises(ValueError, match=r"blocks.1.attn1 \(WanAttention\) ran without seqweave"):
-        alone(**call)
 
 
-def test_a_call_that_a_stated_plan_cannot_cover_is_refused():
-    model, call = hosts.flux2()
-    sw.enable_parallelism(model, plan=model._cp_plan)
-    with pytest.raises(ValueError, match="does not cover kv_cache_mode"):
-        model(**call, kv_cache_mode="extract", num_ref_tokens=2)
+@pytest.mark.ranks(3)
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+@pytest.mark.parametrize("build", [hosts.wan, hosts.flux2, hosts.qwen_image])
+def test_a_stated_plan_cannot_change_the_result(build):
+    model, call = build()
+    assert_twins(*twins(model, plan=model._cp_plan), **call, close=CLOSE)
 
 
 def test_a_model_that_diffusers_made_parallel_is_refused():

@@ -11,7 +11,10 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from tests.models import hosts
+from tests.models.models import assert_same_gradients, twins
 from tests.models.transformers.models import tiny, tokens
+from tests.sharded.parity import check
+from tests.sharded.test_route import WIDTH, Net, after
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(3)]
 
@@ -117,7 +120,7 @@ def test_liger_runs_on_shards(fused_head):
     assert not report.gathers and max(report.arithmetic) < 1.35 / 3, report
 
 
-def test_a_bare_triton_launch_runs_on_shards():
+def test_a_declared_triton_launch_runs_on_shards():
     import triton
     from triton import language as tl
 
@@ -127,6 +130,7 @@ def test_a_bare_triton_launch_runs_on_shards():
         values = tl.load(source + row)
         tl.store(target + row, values / tl.sqrt(tl.sum(values * values)))
 
+    @sw.token_wise
     class Norm(torch.nn.Module):
         def forward(self, x):
             x, out = x.contiguous(), torch.empty_like(x, memory_format=torch.contiguous_format)
@@ -137,3 +141,38 @@ def test_a_bare_triton_launch_runs_on_shards():
     model.model.layers[0].input_layernorm = Norm()
     with torch.no_grad():
         assert not checked(model).gathers
+
+
+@pytest.mark.parametrize("granularity", ["PerTensor", "PerRow"])
+@pytest.mark.parametrize("kind", ["Float8DynamicActivationFloat8", "Int8DynamicActivationInt8"])
+@torch.no_grad()
+def test_torchaos_activations_have_one_devices_scale(kind, granularity):
+    from torchao import quantization
+
+    torch.manual_seed(0)
+    model = after(torch.nn.Linear(WIDTH, WIDTH))
+    config = getattr(quantization, f"{kind}WeightConfig")
+    options = {"granularity": getattr(quantization, granularity)(), "version": 2}
+    with mock.patch("torchao.quantization.quant_api.is_sm_at_least_89", lambda: True):
+        quantization.quantize_(model, config(**options), lambda _, name: name.endswith("after"))
+    x = torch.randn(2, 29, 4) * torch.arange(1, 30)[:, None]  # each rank has another range
+    assert check(model, x, share=None) == []
+
+
+def test_deepspeeds_tiled_loss_leaves_one_devices_gradients():
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss
+
+    def loss(net, x, y):
+        return torch.nn.functional.cross_entropy(net.head(x), y, reduction="sum")
+
+    class Tiled(Net):
+        def forward(self, x, y):
+            x = self.blocks[0](self.embed(x))
+            weights = list(self.head.parameters())
+            return TiledFusedLogitsLoss.apply(loss, self, x, y, None, 2, weights, "sum")
+
+    models, given = twins(Tiled()), (torch.randn(2, 29, 4), torch.randint(4, (2, 29)))
+    with pytest.warns(UserWarning, match="TiledFusedLogitsLoss"):
+        for each in models:
+            each(*given).backward()
+    assert_same_gradients(*models, hosts.CLOSE)

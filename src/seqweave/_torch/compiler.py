@@ -84,7 +84,13 @@ def output_graph() -> type:
 def describe_input(node: fx.Node, example: Any, original: fx.Node | None) -> None:
     """Give a new graph's input what the tracer notes of its own, such as a fixed address."""
     node.meta.update({} if original is None else original.meta, example_value=example)
-    node._dynamo_source = getattr(original, "_dynamo_source", None)  # type: ignore[attr-defined]
+    node._dynamo_source = getattr(original, "_dynamo_source", None)
+
+
+def is_drawn(node: fx.Node) -> bool:
+    """Whether an input comes from Python's generator, which is called before the graph begins."""
+    source = getattr(node, "_dynamo_source", None)
+    return isinstance(source, torch._dynamo.source.RandomValueSource)
 
 
 def inherit_sources(new: fx.GraphModule, old: fx.GraphModule) -> None:

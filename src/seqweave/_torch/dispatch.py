@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch.overrides import _get_current_function_mode_stack
 # Private members of a tensor that describe it, and those that describe its memory or history.
 TENSOR_FORM = "_base _is_view _is_zerotensor"
 TENSOR_HISTORY = "_version _backward_hooks"
-make_wrapper = Tensor._make_wrapper_subclass
-no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 _TRACING = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -63,14 +64,16 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-@functools.cache
-def has_own_dispatch(kind: type[Tensor]) -> bool:
+def _has_own_dispatch(kind: type[Tensor]) -> bool:
     """Whether a subclass decides what operations on it do."""
     function = getattr(kind.__torch_function__, "__func__", no_torch_function)
     own = function not in (no_torch_function, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
     return kind not in _TRACING and (
         own or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     )
+
+
+has_own_dispatch: Callable[[type], bool] = functools.cache(_has_own_dispatch)
 
 
 def overload_of(op: torch.library.CustomOpDef) -> Any:

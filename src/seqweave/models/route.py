@@ -120,7 +120,8 @@ class ShardedRoute:
         self.opening.begin({}, inputs.leaves(given))  # and the ranks keep the first one's states
         if not self.cp.check and not is_dynamo_compiling():
             generators.Generators(inputs.leaves(given)).adopt_first(self.cp._cp_group)
-        return *inputs.broadcast(self.cp, (args, kwargs)), []
+        args, kwargs = inputs.broadcast(self.cp, (args, kwargs))
+        return args, kwargs, []
 
     @_torch.compiler.never_compiled
     def end(self, output: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ _ddp_ids: weakref.WeakKeyDictionary[nn.Module, frozenset[int]] = weakref.WeakKey
 
 def is_averaged(tensor: Tensor, cp: ContextParallel) -> bool:
     """Views and casts of a parameter count as the parameter."""
-    if (node := tensor.grad_fn) is not None:
+    node: Any = tensor.grad_fn
+    if node is not None:
         while node.name() in _torch.autograd.VIEW_NODES:
             node = node.next_functions[0][0]
         tensor = getattr(node, "variable", tensor)

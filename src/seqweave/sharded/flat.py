@@ -45,9 +45,9 @@ def flatten(tensor: Wrapper) -> Flat:
     assert isinstance(tensor, Lazy)
     contents, mask = tensor.contents, tensor.structure
     dim = None if contents.sharding is None else contents.sharding.dim
-    spec, data = ("", ()) if mask is None else (mask.spec, mask.data)
+    kinds, data = ("", ()) if mask is None else (mask.spec, mask.data)
     tensors = tensor.example, contents.handle, *data
-    return Flat((Lazy, dim, spec, contents.has_blind_rows), numbers, tensors)
+    return Flat((Lazy, dim, kinds, contents.has_blind_rows), numbers, tensors)
 
 
 def unflatten(flat: Flat, owners: Owners | None) -> Tensor:

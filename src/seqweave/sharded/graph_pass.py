@@ -150,9 +150,9 @@ class _Boundary:
     def unflatten(
         self, leaves: Sequence[Any], known: list[Owners], ranks: dict[Ranks, Ranks]
     ) -> list[Any]:
-        def filled(parts: Flat) -> Flat:
-            numbers = [leaves[n.index] if type(n) is _Place else n for n in parts.numbers]  # type: ignore[attr-defined]
-            return Flat(parts.form, tuple(numbers), tuple([leaves[n.index] for n in parts.tensors]))  # type: ignore[attr-defined]
+        def filled(parts: Any) -> Flat:
+            numbers = [leaves[n.index] if type(n) is _Place else n for n in parts.numbers]
+            return Flat(parts.form, tuple(numbers), tuple([leaves[n.index] for n in parts.tensors]))
 
         known += [flat.unflatten_owners(filled(each), ranks[own]) for each, own in self.new_owners]
         return [
@@ -180,6 +180,9 @@ class _Partition:
         # With one context, the sum of their gradients is made outside the graph, or left to DDP.
         trained = [isinstance(each, nn.Parameter) and each.requires_grad for each in inputs]
         self.parameters = [n for n, each in enumerate(trained) if each and len(self.ranks) == 1]
+        self.drawn = [
+            n for n, node in enumerate(self.placeholders) if _torch.compiler.is_drawn(node)
+        ]
         self.scope = scope.state.scope._replace(
             layer=scope.without_indices(scope.state.scope.layer)
         )
@@ -250,6 +253,8 @@ class _Partition:
         values = list(given)
         for index in self.wrappers if aliases.links else ():
             aliases.pull(values[index].like())
+        for index in self.drawn if self.ranks else ():
+            values[index] = self.ranks[0].cp._all_gather(values[index])[0]
         if self.parameters and torch.is_grad_enabled():
             cp, around = self.ranks[0].cp, call.current.cell.value
             with call.entered(around._replace(averaged=around.averaged or by_running_ddp(cp))):

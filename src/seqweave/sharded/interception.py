@@ -95,15 +95,15 @@ def _wrapped(values: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
 
 def _through_rules(cls: Any, args: Sequence[Any]) -> Any:
     """The tracer has read the `Function`'s forward and backward, so the rules can run both."""
-    given, found = _specs(args), []
+    given, found = _specs(args), list[Spec | None]()
 
     class ThroughRules(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *values: Any) -> Any:
             results = [_plain_or_sharded(each) for each in cls.forward(*_wrapped(values, given))]
             found[:] = _specs(results)
-            cls.setup_context(ctx, values, results := tuple(map(to_local, results)))
-            return results
+            cls.setup_context(ctx, values, shards := tuple(map(to_local, results)))
+            return shards
 
         @staticmethod
         def backward(ctx: Any, *own: Any) -> Any:

@@ -57,7 +57,7 @@ def token_wise(target: _Target) -> _Target:
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return declared(module, functools.partial(forward, module), *args, **kwargs)
 
-        target.forward = method  # type: ignore[method-assign]
+        target.forward = method
     elif isinstance(target, nn.Module):
         hooks.override(target, "forward", declared, undo=ExitStack())
     elif name := _torch.dispatch.op_name(target):

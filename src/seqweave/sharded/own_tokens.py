@@ -178,7 +178,7 @@ def _summed(captured: dict[int, bool], cp: ContextParallel, found: Any, _: Any) 
 
 def _refuse_direct_accumulation(node: Any, weights: Sequence[Tensor]) -> None:
     """A backward that adds to `.grad` itself would leave only this rank's part there."""
-    leaves, before = [each for each in weights if each.is_leaf], []
+    leaves, before = [each for each in weights if each.is_leaf], list[Any]()
 
     def states() -> list[Any]:
         return [

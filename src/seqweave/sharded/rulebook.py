@@ -59,7 +59,7 @@ def _register(kind: Kind, *targets: str | Function, priority: int = 0) -> Callab
             named = isinstance(target, str)
             found = [each for n in target.split() for each in spellings(n)] if named else [target]  # type: ignore[union-attr]
             for function in dict.fromkeys(found):
-                rules = RULES.setdefault(function, [])  # type: ignore[arg-type]
+                rules = RULES.setdefault(function, [])
                 rules.append(Rule(implementation, kind, priority))
                 rules.sort(key=lambda each: (-each.priority, each.kind))
         return implementation

@@ -63,10 +63,10 @@ class Sharded(Wrapper):
 
     # Models ask these all the time, so they skip the dispatcher.
     sharding: Sharding = property(attrgetter("spec.sharding"))  # type: ignore[assignment]
-    shape = property(attrgetter("spec.shape"))  # type: ignore[assignment]
-    ndim = property(attrgetter("local.ndim"))  # type: ignore[assignment]
-    dtype = property(attrgetter("local.dtype"))  # type: ignore[assignment]
-    device = property(attrgetter("local.device"))  # type: ignore[assignment]
+    shape = property(attrgetter("spec.shape"))
+    ndim = property(attrgetter("local.ndim"))
+    dtype = property(attrgetter("local.dtype"))
+    device = property(attrgetter("local.device"))
 
     def size(self, dim: int | None = None) -> Any:
         return self.spec.shape if dim is None else self.spec.shape[dim]
@@ -79,7 +79,7 @@ class Sharded(Wrapper):
 
 
 def spec_of(
-    sharding: Sharding, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    sharding: Sharding, shape: Sequence[int], strides: Sequence[int], offset: Any = 0
 ) -> Spec:
     """The same object each time, so that it can be part of an operation's signature."""
     if sharding.owners.ranks.in_graph:

@@ -39,7 +39,7 @@ class Traced(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         given, named = replace((args, kwargs or {}), Traced, Traced.whole)
         result = op(*given, **named)
         if (

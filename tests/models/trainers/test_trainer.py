@@ -203,3 +203,26 @@ def train_with_workers(enable, folder):
 
 def test_workers_of_a_group_draw_alike(pool):
     assert_same_run(pool, 2, train_with_workers)
+
+
+def train_on_a_random_mask(enable, folder):
+    class Sampling(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.is_world_process_zero:
+                torch.rand(()), random.random()
+
+    def compute_loss(model, inputs, **_):
+        dropped = torch.rand(inputs["labels"].shape) < 0.2 + 0.5 * random.random()
+        logits = model(input_ids=inputs["input_ids"]).logits
+        return (logits.logsumexp(-1) * dropped).mean()
+
+    trainer = build(folder)
+    trainer.compute_loss = compute_loss
+    trainer.add_callback(Sampling())
+    enable(trainer)
+    trainer.train()
+    return outcome(trainer)
+
+
+def test_a_callback_may_draw_on_the_first_rank_alone(pool):
+    assert_same_run(pool, 1, train_on_a_random_mask)

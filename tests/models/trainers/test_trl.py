@@ -202,3 +202,24 @@ def test_grpo_with_a_prompt_spread_over_replicas(pool):
 
 def test_rloo(pool):
     assert_same_run(pool, 2, online, name="RLOO")
+
+
+def logged_completions(enable, folder):
+    import trl
+
+    data = preferences(4)
+    config = trl.DPOConfig(**settings(folder, max_steps=1))
+    trainer = trl.DPOTrainer(
+        language_model(), language_model(), config, None, data, data, tokenizer()
+    )
+    trainer.eval_dataset = data
+    sampling = transformers.GenerationConfig(max_new_tokens=3, do_sample=False)
+    trainer.add_callback(callback := trl.LogCompletionsCallback(trainer, sampling, freq=1))
+    enable(trainer)
+    trainer.train()
+    dist.broadcast_object_list(box := [callback.table])
+    return box[0]
+
+
+def test_a_callback_logs_each_prompt_once(pool):
+    assert len(assert_same_run(pool, 2, logged_completions)) == 4

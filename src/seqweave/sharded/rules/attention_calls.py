@@ -70,7 +70,7 @@ def sdpa(
     if learned or not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
     mask = _whole_mask(attn_mask, function)
-    placed = sharding.cp, *sides[:2]
+    placed: Any = sharding.cp, *sides[:2]
     rows_alike = mask is None or (not structured and (mask.ndim < 2 or mask.size(-2) == 1))
     if own_rows and rows_alike and _lead(key, value) is None:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet
@@ -154,7 +154,7 @@ def as_call(attend: Function, *flat: Any) -> Any:
         result = attend(
             *given.shards,
             mask=given.mask_data[0] if given.mask_spec == "dense" else mask,
-            joint=Joint(*given.joint, given.joint_strategy) if given.joint_strategy else None,  # type: ignore[call-arg]
+            joint=Joint(*given.joint, given.joint_strategy) if given.joint_strategy else None,  # type: ignore[arg-type,call-arg]
             scale=given.scale,
             dropout_p=given.dropout_p,
             softcap=given.softcap,

@@ -31,7 +31,7 @@ def of_data(function: Function, tensor: Wrapper) -> Any:
 
 
 @question("storage_offset")
-def storage_offset(function: Function, tensor: Wrapper) -> int:
+def storage_offset(function: Function, tensor: Wrapper) -> Any:
     if _torch.compiler.is_inspecting():
         return 0
     return tensor.spec.offset if isinstance(tensor, Sharded) else tensor.like().storage_offset()

@@ -3,8 +3,9 @@
 import collections
 import copy
 import ctypes
+import inspect
+from contextlib import nullcontext
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
+from tests.models.models import twins
 from tests.sharded.parity import check
 from tests.sharded.test_route import WIDTH, Block, Net, after, tokens
 
@@ -58,26 +60,17 @@ def table(x):
     return torch.arange(x.size(1)).cos()[None, :, None]
 
 
-def labels(x):
-    return torch.arange(2 * x.size(1)).view(2, -1) % 7 - 2
-
-
-def scored(x, labels, reduction):
-    return F.cross_entropy(x.mT, labels.clamp(min=-1), ignore_index=-1, reduction=reduction)
-
-
 # The kernel's function, and how the model calls it.
 TOKEN_WISE = {
     "norm": (lambda x, w: F.rms_norm(x, (WIDTH,), 1 + w), lambda f, x, w: f(x, w)),
     "table": (lambda x, cos: x * cos, lambda f, x, w: f(x, table(x))),
-    "sum": (lambda *a: scored(*a, "sum"), lambda f, x, w: x + f(x, labels(x)) / 99),
-    "mean": (lambda *a: scored(*a, "mean"), lambda f, x, w: x + f(x, labels(x))),
 }
 MIXING = {
     "shift": lambda x, w: x.roll(1, 1),
     "shift by a weight that is still zero": lambda x, w: x + w * x.roll(1, 1),
     "largest value": lambda x, w: x / x.abs().max(),
     "length": lambda x, w: x / x.size(1),
+    "tokens 16 apart": lambda x, w: x + x.roll(16, 1),
     "position": lambda x, w: x * table(x),
     "outliers": lambda x, w: x * (1 + (x.abs() > 40).any(1, keepdim=True)),
     "late position": lambda x, w: x * (1 + (torch.arange(x.size(1)) > 7))[:, None],
@@ -97,19 +90,20 @@ def sharded_lengths(kernel, call):
 
 
 @pytest.mark.parametrize("name", TOKEN_WISE)
-def test_a_token_wise_function_never_sees_the_whole_sequence(name):
+def test_a_declared_function_never_sees_the_whole_sequence(name):
     function, call = TOKEN_WISE[name]
-    kernel = fused(function)
+    kernel = sw.token_wise(fused(function))
     apply = kernel.apply
     assert check(net_of(lambda *a: call(apply, *a)), tokens(LENGTH), share=None) == []
     assert max(sharded_lengths(kernel, lambda *a: call(apply, *a))) <= 10
 
 
-def test_a_function_that_mixes_tokens_gets_them_all():
+def test_any_other_function_gets_all_the_tokens():
     for name, function in MIXING.items():
         kernel = fused(lambda x, w, function=function: function(x, w) + w)
         (warning,) = check(net_of(kernel.apply), tokens(LENGTH), share=None)
         assert "Kernel in blocks.0.after" in warning, name
+        assert "write seqweave.token_wise(Kernel)" in warning
 
 
 @pytest.mark.parametrize("change", ["clip", "normalise"])
@@ -129,8 +123,8 @@ def test_a_function_that_is_told_the_length_or_draws_is_never_handed_a_shard():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_probe_leaves_a_checkpoint_alone(reentrant):
-    kernel = fused(TOKEN_WISE["norm"][0])
+def test_a_declared_function_in_a_checkpoint(reentrant):
+    kernel = sw.token_wise(fused(TOKEN_WISE["norm"][0]))
     net = net_of(kernel.apply)
     net.call = lambda block, x: checkpoint(block, x, use_reentrant=reentrant)
     assert check(net, tokens(LENGTH), share=None) == []
@@ -154,34 +148,32 @@ class Raw(nn.Module):
 @pytest.mark.parametrize("backwards", [False, True])
 def test_a_module_that_launches_a_kernel_itself(backwards):
     with torch.no_grad():
-        assert len(check(after(Raw(backwards)), tokens(LENGTH), share=None)) == backwards
+        (warning,) = check(after(Raw(backwards)), tokens(LENGTH), share=None)
+        assert "write seqweave.token_wise(Raw)" in warning
+        assert check(after(sw.token_wise(Raw(False))), tokens(LENGTH), share=None) == []
 
 
-def test_a_module_that_has_written_to_its_input_is_not_run_again():
-    class Scaled(Raw):
+def test_what_comes_before_a_kernel_runs_once():
+    class Normed(Raw):
         def forward(self, x):
-            return super().forward(x.mul_(2))
+            return super().forward(self.norm(x.mul_(2).mT).mT.contiguous())
 
-    with torch.inference_mode():
-        (warning,) = check(after(Scaled(backwards=False)), tokens(LENGTH), share=None)
-    assert "for Block in" in warning  # whose own input is still as it was
-
-
-def softened(x):
-    return x.tanh()
+    (module := Normed(backwards=False)).norm = nn.BatchNorm1d(WIDTH)
+    net, alone = twins(after(module))
+    with torch.no_grad(), pytest.warns(UserWarning, match="gathers"):
+        torch.testing.assert_close(net(x := tokens(LENGTH)), alone(x))
+    torch.testing.assert_close(net.state_dict(), alone.state_dict())
 
 
 def centred(x):
     return x - x.mean(1, keepdim=True)
 
 
-def test_torchscript_and_transforms_get_the_whole_unless_they_are_token_wise():
+def test_torchscript_and_transforms_get_all_the_tokens():
     def total(x):
         return centred(x).sin().sum()
 
-    script, module = torch.jit.script(softened), torch.jit.trace(nn.Softmax(1), tokens())
-    assert check(after(lambda x: script(x)), tokens(LENGTH), share=None) == []
-    script = torch.jit.script(centred)
+    script, module = torch.jit.script(centred), torch.jit.trace(nn.Softmax(1), tokens())
     for function in (
         lambda x: script(x),
         lambda x: module(x),
@@ -225,31 +217,25 @@ def test_a_module_that_keeps_statistics_keeps_one_processs():
         torch.testing.assert_close(*[(e.load, e.total, e.log, vars(e).get("first")) for e in kept])
 
 
-class ShiftingExperts(nn.Module):
-    def __init__(self, index):
-        super().__init__()
-        self.index, self.share = index, 1.0
+class CappedExperts(nn.Linear):
+    """Drops the tokens past its capacity, so each one's result depends on the others."""
 
     def forward(self, x):
-        return x + self.share * x.roll(self.index % 2, 1)
+        chosen = (x[..., 0] > 0).flatten()
+        kept = chosen & (chosen.cumsum(0) <= 12)
+        return x + super().forward(x) * kept.view(*x.shape[:2], 1)
 
 
-def test_a_verdict_holds_for_one_module_and_its_settings():
-    indices = iter([2, 3])
-    check(Net(lambda: Block(after=ShiftingExperts(next(indices)))), tokens(LENGTH), share=None)
+def test_a_class_is_not_trusted_for_its_name():
+    check(after(CappedExperts(WIDTH, WIDTH)), tokens(LENGTH), share=None)
 
-    net, x = after(experts := ShiftingExperts(1)), tokens(LENGTH)
-    expected = net(x)
-    sw.enable_parallelism(net)
-    experts.share = 0.0
-    net(x)
-    experts.share = 1.0
-    torch.testing.assert_close(net(x), expected)
-    experts.share = 0.5
-    net(x)
-    experts.share = 0.4  # the same kind of number
-    with mock.patch("seqweave.sharded.probe.result_dims", side_effect=AssertionError):
-        net(x)
+
+def test_a_function_is_not_trusted_for_its_first_batch():
+    kernel = fused(lambda x: x.roll(1, 1) if x.abs().max() > 50 else x * 2)
+    net, alone = twins(after(kernel.apply))
+    with pytest.warns(UserWarning, match="gathers"):
+        for x in (tokens(LENGTH), 1000 * tokens(LENGTH)):
+            torch.testing.assert_close(net(x), alone(x), atol=1e-2, rtol=1e-4)
 
 
 class Recomputed(torch.autograd.Function):
@@ -267,36 +253,19 @@ class Recomputed(torch.autograd.Function):
         return None, ctx.x.grad
 
 
-def test_a_verdict_holds_for_one_kind_of_arguments():
-    taps = fused(lambda x, w: sum(x.roll(i, 1) * each for i, each in enumerate(w))).apply
-    for call in (
-        lambda x: taps(taps(x, torch.ones(1)), torch.ones(3)),
-        lambda x: Recomputed.apply(lambda x: x.roll(1, 1), Recomputed.apply(lambda x: -x, x)),
-    ):
-        assert len(check(after(call), tokens(LENGTH), share=None)) == 1
-
-
 class Tiled(nn.Linear):
     def forward(self, x):
         return Recomputed.apply(super().forward, x)
 
 
-def test_a_probe_adds_nothing_to_the_gradients():
-    assert check(after(Tiled(WIDTH, WIDTH)), tokens(LENGTH), share=None) == []
+def test_a_function_that_adds_to_the_weights_gradients_itself():
+    assert len(check(after(Tiled(WIDTH, WIDTH)), tokens(LENGTH), share=None)) == 1
+    assert check(after(sw.token_wise(Tiled(WIDTH, WIDTH))), tokens(LENGTH), share=None) == []
 
 
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
 def test_a_checkpoint_of_the_users_own():
     check(Net(call=Recomputed.apply), tokens(LENGTH), share=None)
-
-
-def test_a_mean_is_trusted_only_once_it_has_shown_which_labels_count():
-    scored = torch.ones(2, LENGTH, dtype=torch.long)
-    padded, prompted = (scored.index_fill(1, torch.arange(14), each) for each in (0, -100))
-    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels, ignore_index=0)).apply
-    check(after(lambda x: x + loss(x, scored) + loss(x, padded)), tokens(LENGTH), share=None)
-    loss = fused(lambda x, labels: F.cross_entropy(x.mT, labels)).apply
-    assert check(after(lambda x: x + loss(x, prompted)), tokens(LENGTH), share=None) == []
 
 
 class Experts(nn.Module):
@@ -318,16 +287,29 @@ def test_a_mapping_among_the_arguments_is_left_as_it_was():
         assert check(after(partial(call, kind)), tokens(LENGTH), share=None) == []
 
 
-def test_a_custom_op_is_probed():
+def test_a_custom_op_gathers_until_it_is_declared():
     @torch.library.custom_op("tests::doubled", mutates_args=())
     def doubled(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
     doubled.register_autograd(lambda ctx, grad: grad * 2)
+    (warning,) = check(after(lambda x: doubled(x)), tokens(LENGTH), share=None)
+    assert "write seqweave.token_wise(torch.ops.tests.doubled)" in warning
+    sw.token_wise(torch.ops.tests.doubled)
     assert check(after(lambda x: doubled(x)), tokens(LENGTH), share=None) == []
 
 
-def test_declared_code_gets_plain_shards_with_no_probe():
+KEPT = fused(lambda x: x * 2, lambda gradient: gradient.flip(1)).apply
+
+
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_reference_to_apply_from_before_enabling_is_right_or_refused():
+    is_built_in = not inspect.ismethod(torch.autograd.Function.apply)
+    with pytest.raises(ValueError, match="did not see") if is_built_in else nullcontext():
+        check(after(lambda x: KEPT(x)), tokens(LENGTH), share=None)
+
+
+def test_declared_code_gets_plain_shards():
     def doubled(x, w):
         seen.append((type(x), x.size(1)))
         return x * 2 + w

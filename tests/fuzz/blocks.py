@@ -5,6 +5,7 @@ They use public names alone. A program may be refused; it may not give another r
 
 import copy
 import random
+import re
 import warnings
 
 import torch
@@ -98,10 +99,7 @@ def outcome(model, x):
 
 def drawn(draw, x, compiled):
     """Lines that run in one process."""
-    kinds = [
-        [each.strip() for each in t.strip().replace("\n", "|").split("|")]
-        for t in (VALUES, EFFECTS)
-    ]
+    kinds = [re.split(r"\s*[|\n]\s*", text.strip()) for text in (VALUES, EFFECTS)]
     lines, count, wanted = [], 1, draw.randint(2, 7)
     for _ in range(60):
         is_effect = draw.random() < 0.35

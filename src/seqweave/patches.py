@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from seqweave import _torch
+
 _ABSENT: Any = object()
 _undo = ExitStack()
 _applied: set[Callable[[], None]] = set()
@@ -30,7 +32,8 @@ class Lease:
 
 def _release(lease: int) -> None:
     _leases.remove(lease)
-    if not _leases:
+    # The collector may end a lease while the compiler reads patched code. The next one undoes it.
+    if not _leases and not _torch.compiler.is_inspecting():
         _applied.clear()
         _undo.close()
 

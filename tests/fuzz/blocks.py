@@ -28,12 +28,13 @@ VALUES = """
     torch.cat([{a}, {b}], 1) | torch.stack([{a}, {b}], 1) | torch.where({a} > 0, {a}, {b})
     torch.nn.functional.pad({a}, (0, 0, 1, 0)) | {a}[:, torch.tensor([2, 0])]
     torch.autograd.grad({a}.sin().sum(), {b}, retain_graph=True)[0] | Clamped.apply({a})
+    hooked({a}.clone(), clamp) | hooked({a} * {b}, centre)
 """
 EFFECTS = """
     {a}.mul_(2) | {a}.add_({b}) | {a}.add_(w) | {a}[:, 1] = {b}[:, 0] | {a}[:, 1:3] *= 3
     {a}.copy_({b}.clone()) | {a}.data.add_(1) | {a}.masked_fill_({b} > 0, 0.5) | {a}[0].zero_()
     with torch.no_grad(): {a}.mul_(3)
-    {a}.register_hook(clamp) | {a}.register_hook(centre)
+    v0.register_hook(clamp) | v0.register_hook(centre)
 """
 
 
@@ -45,6 +46,11 @@ class Clamped(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return clamp(gradient)
+
+
+def hooked(x, hook):
+    x.register_hook(hook)
+    return x
 
 
 def clamp(gradient):
@@ -108,7 +114,9 @@ def drawn(draw, x, compiled):
         if compiled and ".data" in line:  # which the compiler itself gets wrong
             continue
         try:
-            outcome(Model(longer := [*lines, line if is_effect else f"v{count} = {line}"]), x)
+            longer = [*lines, line if is_effect else f"v{count} = {line}"]
+            # With `detach()`, autograd refuses a write that would spoil its own gradients.
+            outcome(Model([each.replace(".data", ".detach()") for each in longer]), x)
         except (RuntimeError, IndexError, ValueError):
             continue
         lines, count = longer, count + (not is_effect)

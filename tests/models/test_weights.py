@@ -141,7 +141,7 @@ def test_every_generator_inside_a_model_draws_the_first_ranks_numbers():
 
 def test_a_graph_draws_the_first_ranks_number_from_python():
     torch.compiler.reset()
-    model, alone = twins(test_route.after(lambda x: x * random.random()))
+    model, alone = twins(test_route.after(lambda x: x * random.uniform(0, 1)))
     model, x = torch.compile(model, backend="eager", fullgraph=True), test_route.tokens()
     model(x)
     random.seed(0)

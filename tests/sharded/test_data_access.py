@@ -79,10 +79,10 @@ def test_these_are_refused_and_later_calls_work(name):
     check(Net(), tokens(), share=None)
 
 
-@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[0, 2]])
+@pytest.mark.parametrize("index", [(), (0, 2)])
 @torch.no_grad()
-def test_a_collective_on_a_hidden_state(part):
-    check(after(after_writing(lambda x: dist.all_reduce(part(x)))), tokens(), share=None)
+def test_a_collective_on_a_hidden_state(index):
+    check(after(after_writing(lambda x: dist.all_reduce(x[index]))), tokens(), share=None)
 
 
 def test_a_write_under_no_grad_in_training():

@@ -23,6 +23,10 @@ pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore:seqweave 
 routes = pytest.mark.parametrize("plan", [None, PLAN], ids=["automatic", "plan"])
 
 
+def unwrapped(model):
+    return model
+
+
 @routes
 def test_a_plain_training_loop_follows_one_process(plan):
     x, target, curves = tokens(11), torch.randn(2, 11, 5).double(), []
@@ -61,16 +65,18 @@ def test_a_wrapper_over_the_data_dimension_alone(wrapper, plan):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_wrapper_over_the_context_ranks_is_left_the_parameters(wrapper, plan):
     cp, model = sw.ContextParallel(), Stack()
+    for block in model.blocks:
+        del block.cross  # whose whole keys' gradients are summed
     sw.enable_parallelism(model, cp, plan=plan)
     model = DistributedDataParallel(model) if wrapper == "ddp" else fully_shard(model)
     with cp.record() as record:
-        model(tokens(11), tokens(3)).sum().backward()
+        model(tokens(11)).sum().backward()
     operations = {each.operation for each in record.transfers}
     assert "backward" in operations and "all-reduce" not in operations
 
 
 @routes
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, lambda model: model])
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, unwrapped])
 def test_autograd_grad_by_inputs_and_parameters(plan, wrap):
     (model, alone), x, text = twins(Stack(), plan=plan), tokens(11), tokens(3)
     given, found = [x.requires_grad_(), text.requires_grad_()], []
@@ -119,7 +125,7 @@ def test_hooks_see_one_devices_gradient():
     check(Net(call=lambda block, x: block(clamped(x))), test_route.tokens(), share=None)
 
 
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, lambda model: model])
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, unwrapped])
 def test_a_parameters_hook_sees_one_devices_gradient_also_on_one_rank_alone(wrap):
     (model, alone), x, seen = twins(Stack()), tokens(11), []
     for each in (model, alone):
@@ -147,7 +153,7 @@ def test_second_derivatives_are_refused_and_leave_the_context_working(plan):
     (model, alone), x = twins(Stack(), plan=plan), tokens(11).requires_grad_()
     with pytest.raises(ValueError, match="no second derivatives"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
-    with pytest.raises((ValueError, RuntimeError), match=r"torch.func|functorch"):
+    with pytest.raises(ValueError, match=r"torch.func cannot"):
         torch.func.grad(lambda x: model(x).sum())(x)
     assert_close(model(x), alone(x), **EXACT)
 

@@ -260,7 +260,8 @@ class Tiled(nn.Linear):
 
 def test_a_function_that_adds_to_the_weights_gradients_itself():
     assert len(check(after(Tiled(WIDTH, WIDTH)), tokens(LENGTH), share=None)) == 1
-    assert check(after(sw.token_wise(Tiled(WIDTH, WIDTH))), tokens(LENGTH), share=None) == []
+    with pytest.raises(ValueError, match="drop its token_wise declaration"):
+        check(after(sw.token_wise(Tiled(WIDTH, WIDTH))), tokens(LENGTH), share=None)
 
 
 @pytest.mark.filterwarnings("ignore:seqweave gathers")

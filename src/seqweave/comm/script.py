@@ -53,7 +53,8 @@ class Script:
         self._step = _Step()
         self._source: list[Call] = []  # the step that is being followed, which may be this one
         self._at = 0
-        self._resized: dict[bytes, Call] = {}  # what has taken the place of a traffic in it
+        # What has taken the place of an operation's traffic in it.
+        self._resized: dict[tuple[str, bytes], Call] = {}
 
     def open(self) -> None:
         """Its first call asks. Until then the peers may still be in the last step's stretch."""
@@ -123,7 +124,7 @@ class Script:
         ):
             # New lengths, as a rule: the calls that were alike will be alike again.
             self._at += upcoming is not None and upcoming.place == call.place
-            self._resized[self._source[self._at - 1].traffic] = call
+            self._resized[call.place[0], self._source[self._at - 1].traffic] = call
         self._step.append(call)
         return call
 
@@ -139,5 +140,5 @@ class Script:
         if self._at + later >= len(self._source):
             return None
         call = self._source[self._at + later]
-        new = self._resized.get(call.traffic)
+        new = self._resized.get((call.place[0], call.traffic))
         return Call(call.place, new.traffic, new.rounds) if new else call

@@ -160,8 +160,6 @@ class ShardedRoute:
     def new_call(self) -> call.Call:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
-        if _torch.autograd.functorch_transforms_active():
-            raise ValueError("torch.func cannot transform a parallel model; use autograd.grad")
         return call.Call(self.report_gather, by_running_ddp(self.cp), is_parallel=True)
 
     def _warn_once(self, key: object, message: str) -> None:

@@ -23,7 +23,10 @@ class Step:
     @_torch.compiler.never_compiled
     def __init__(self, cp: ContextParallel) -> None:
         self.cp, self.outer = cp, _open.cell.value
-        replay = not torch.compiler.is_dynamo_compiling() and _torch.autograd.in_backward()
+        is_eager = not torch.compiler.is_dynamo_compiling()
+        if is_eager and cp.size > 1 and _torch.autograd.functorch_transforms_active():
+            raise ValueError("torch.func cannot transform a parallel model; use autograd.grad")
+        replay = is_eager and _torch.autograd.in_backward()
         self.opens = cp.size > 1 and not replay and not any(cp is each for each in self.outer)
 
     @_torch.compiler.never_compiled

@@ -84,6 +84,8 @@ def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any 
     """C++ has got past the rules, as `torch.tensor(x)` does. This is below autograd."""
     if op is torch.ops.aten.detach.default:
         return args[0].detach()
+    if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+        return result  # which autograd would have done, were it not inference mode
     tracked = any(map(gradients.needs_gradient, find((args, kwargs), Wrapper)))
     if tracked or not _torch.dispatch.is_functional(op):
         raise ValueError(

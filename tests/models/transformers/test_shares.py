@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from seqweave.models.costs import StepCost, peak_memory
 from tests.models.transformers.models import CLOSE, assert_same_gradients
-from tests.sharded.test_fused import fused
+from tests.sharded.test_opaque import fused
 from tests.sweep.language import compare
 from tests.zoo.small_language_models import build, inputs
 
@@ -61,10 +61,11 @@ def test_a_users_own_norm_and_log_probabilities_run_on_shards():
 
 @pytest.mark.ranks(3)
 def test_fused_norms_and_a_fused_loss_keep_the_shares():
-    norm = fused(lambda x, weight: nn.functional.rms_norm(x, weight.shape, weight)).apply
-    loss = fused(lambda logits, labels: nn.functional.cross_entropy(logits.mT, labels)).apply
+    norm = sw.token_wise(fused(lambda x, w: nn.functional.rms_norm(x, w.shape, w))).apply
+    each_loss = fused(lambda x, labels: nn.functional.cross_entropy(x.mT, labels, reduction="none"))
+    loss = sw.token_wise(each_loss).apply
     model = build("LlamaForCausalLM", vocab_size=2048)
-    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels).mean()
     for each in model.modules():
         if "RMSNorm" in type(each).__name__:
             each.forward = lambda x, each=each: norm(x, each.weight)

@@ -165,7 +165,8 @@ def as_call(attend: Function, *flat: Any) -> Any:
     if result is NotImplemented:
         return result
     out, lse = result if given.return_lse else (result, None)
-    return out, None if lse is None else lse.transpose(1, 2)[..., None], None, []
+    unread = None, [None]  # what the op keeps for its backward
+    return out, None if lse is None else lse.transpose(1, 2)[..., None], *unread
 
 
 @decomposition("multi_head_attention_forward")

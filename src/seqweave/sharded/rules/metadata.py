@@ -16,7 +16,8 @@ from seqweave.sharded.tensor import Sharded, Wrapper
 @question("shape size dim ndim ndimension __len__ nelement numel stride is_contiguous nbytes")
 @question(f"__hash__ {_torch.dispatch.TENSOR_FORM}")
 def of_wrapper(function: Function, tensor: Wrapper, *args: Any, **kwargs: Any) -> Any:
-    if type(tensor) is Gathered and function is not Tensor.__hash__:
+    is_own = function is Tensor.__hash__ or _torch.compiler.is_inspecting()
+    if type(tensor) is Gathered and not is_own:
         return function(tensor.value, *args, **kwargs)  # whose shape may have changed in place
     with _torch.dispatch.DisableTorchFunctionSubclass():
         return function(tensor, *args, **kwargs)

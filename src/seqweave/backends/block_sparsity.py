@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqweave.backends.graphs import kept
+from seqweave.host_copies import upload
 
 
 class _KernelBlocks(NamedTuple):
@@ -38,7 +39,7 @@ class BlockGeometry:
     ) -> None:
         self.block_size, self.device = block_size, device
         self._on_host = rows, columns, first_key, stop_key
-        self.indices = [each.int().to(device, non_blocking=True) for each in self._on_host]
+        self.indices = [upload(each.int(), device) for each in self._on_host]
 
     def kernel_blocks(self, size: tuple[int, int]) -> _KernelBlocks:
         return kept(self, size, self.device, lambda: self._kernel_blocks(*size))
@@ -53,7 +54,7 @@ class BlockGeometry:
         rows, columns = _distinct(_in_blocks(rows, height)), _distinct(_in_blocks(columns, width))
         aligned = rows.size(1) == columns.size(1) == 1 and torch.equal(touched, inside)
         rows, columns, touched, inside = (
-            each.to(self.device, non_blocking=True) for each in (rows, columns, touched, inside)
+            upload(each, self.device) for each in (rows, columns, touched, inside)
         )
         return _KernelBlocks(rows, columns, touched, inside, aligned)
 

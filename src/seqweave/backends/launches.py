@@ -15,6 +15,7 @@ from seqweave.backends.block_sparsity import BlockGeometry
 from seqweave.backends.graphs import kept
 from seqweave.backends.protocol import Backend, Packing
 from seqweave.backends.selections import Picked, Selection, Sliced
+from seqweave.host_copies import upload
 from seqweave.masks.bands import Band, grid, split_until
 from seqweave.schedule.stages import Job, Tile
 
@@ -217,7 +218,7 @@ class _Lowering:
         return self.upload(torch.tensor(values, dtype=torch.int64, device="cpu"))
 
     def upload(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+        return upload(tensor, self.device)
 
 
 def _rows_are_distinct(items: list[_Item]) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seqweave.encoding import freeze
+from seqweave.host_copies import upload
 from seqweave.masks.patterns import BlockPattern, Extent, Grid, Pattern, check_blocks, pick
 
 PLANNED_REGIONS = 4096  # planning takes some 20 microseconds for each
@@ -43,7 +44,7 @@ class DynamicBlocks(Pattern):
     def rows(self, queries: Tensor, data: Sequence[Tensor]) -> Tensor:
         """The row of flags for each of these global queries."""
         if self.own_rows:
-            return data[self.slot + 1].to(queries.device, non_blocking=True)[queries]
+            return upload(data[self.slot + 1], queries.device)[queries]
         return queries // self.size
 
     def evaluate(self, grid: Grid) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import limits
+from seqweave import host_copies, limits
 from seqweave.encoding import freeze, handle_of, integers, target_of
 from seqweave.masks.expressions import read_mask, slots
 from seqweave.masks.patterns import Pattern
@@ -158,7 +158,7 @@ class KeyPadding(Mask):
 
     def __init__(self, valid: Tensor) -> None:
         flags = _flags("KeyPadding takes a bool [batch, keys] tensor", valid, (2,))
-        super().__init__("padding", (flags.to("cpu", copy=True)[:, None, None],))
+        super().__init__("padding", (host_copies.on_host(flags).clone()[:, None, None],))
 
 
 class BlockSparse(Mask):
@@ -258,16 +258,18 @@ def _depth(values: Any) -> int:
 def _ragged(name: str, values: Any, item_shape: tuple[int, ...]) -> Tensor:
     """One list of items, or one for each sample: their number, their lengths, their values."""
     wanted = f"{name} must be a list of {'(start, end) pairs' if item_shape else 'integers'}"
+    if isinstance(values, Tensor):  # at once, and not row by row
+        values = host_copies.on_host(values)
     first_is_empty = _depth(values) > 1 and len(values) > 0 and len(values[0]) == 0
     per_sample = first_is_empty or _depth(values) > 1 + len(item_shape)
     rows = []
     for row in values if per_sample else [values]:
         try:
-            items = row.to("cpu") if isinstance(row, Tensor) else torch.tensor(row, device="cpu")
+            items = row if isinstance(row, Tensor) else torch.tensor(row, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{wanted}, or one such list per sample: {error}") from error
         fits = items.dim() > 0 and items.shape[1:] == item_shape and not items.is_floating_point()
         if not fits and items.numel() > 0:
             raise ValueError(f"{wanted}, or one such list per sample; got {row!r}")
-        rows.append(items.flatten().long())
+        rows.append(host_copies.on_host(items).flatten().long())
     return torch.cat([integers([len(rows)] + [row.numel() for row in rows]), *rows])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqweave import _torch, hooks, scope
+from seqweave import _torch, hooks, host_copies, scope
 from seqweave.context import ContextParallel
 from seqweave.integrations import trainers
 
@@ -31,12 +31,14 @@ class Step:
         if self.opens:
             self.cp._open_forward()
             scope.assign(_open.cell, "value", (*self.outer, self.cp))
+            host_copies.begin_call()
 
     @_torch.compiler.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.opens:
             return
         scope.assign(_open.cell, "value", self.outer)
+        host_copies.end_call()
         if error is None:
             self.cp._close_forward()
         else:

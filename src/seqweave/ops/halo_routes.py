@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from seqweave.encoding import Frozen, freeze, integers
+from seqweave.host_copies import upload
 from seqweave.layouts.placements import Placement, read_layout
 
 _MOST_SLICES = 4  # beyond this, one indexed copy takes fewer launches than a copy for each slice
@@ -103,7 +104,7 @@ class RowMap:
         if len(edges) - 1 <= _MOST_SLICES:
             self._slices = [(int(source[a]), int(target[a]), b - a) for a, b in pairwise(edges)]
         else:
-            self._indices = source.to(device), target.to(device)
+            self._indices = upload(source, device), upload(target, device)
 
     def read(self, source: Tensor, dim: int) -> Tensor:
         """The source's rows in order: a view, where they are one slice."""
@@ -181,7 +182,7 @@ def halo_centres(layout: Placement, rank: int, reach: int, device: torch.device)
     """Of the windows of `reach + 1` rows over a rank's widened runs, those that lie in one run."""
     _, sizes = own_runs(layout, rank)
     widened = sizes + reach
-    return _expand(widened.cumsum(0) - widened, sizes, 1).to(device)
+    return upload(_expand(widened.cumsum(0) - widened, sizes, 1), device)
 
 
 @lru_cache(maxsize=64)
@@ -190,4 +191,4 @@ def halo_positions(
 ) -> Tensor:
     """The positions of a rank's runs, each widened."""
     first, sizes = own_runs(layout, rank)
-    return _expand(first - before, sizes + before + after, 1).to(device)
+    return upload(_expand(first - before, sizes + before + after, 1), device)

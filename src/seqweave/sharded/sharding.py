@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqweave import _torch
 from seqweave.context import ContextParallel
+from seqweave.host_copies import upload
 from seqweave.layouts.layout import Layout
 from seqweave.sharded import runs
 from seqweave.sharded.runs import Runs
@@ -103,7 +104,7 @@ class Owners:
             # A checkpoint's replay must not see fewer operations than its forward.
             with torch.inference_mode(False), _torch.dispatch.without_dispatch_modes():
                 positions = self.cp.positions(self.layout)
-                self._positions[device] = positions.to(device, non_blocking=True)
+                self._positions[device] = upload(positions, device)
         return self._positions[device]
 
     def runs_of(self, part: Part) -> Runs | None:

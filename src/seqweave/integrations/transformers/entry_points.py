@@ -17,6 +17,7 @@ from seqweave.integrations.transformers import (
     attention_interface,
     call_tokens,
     experts,
+    host_copies,
     indexers,
     mask_interface,
     released_logits,
@@ -96,7 +97,7 @@ def _enter(
     kwargs: dict[str, Any],
 ) -> None:
     if call_tokens.running() is None:
-        mask_interface.share_padding_copies(True)
+        host_copies.share(True)
     tokens = call_tokens.choose(route, mask, config, inputs.by_name(names, args, kwargs))
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
@@ -107,7 +108,7 @@ def _enter(
 def _leave(outer: call.Call) -> None:
     scope.assign(call.current.cell, "value", outer)
     if outer.hints is None:
-        mask_interface.share_padding_copies(False)
+        host_copies.share(False)
 
 
 def _generate(part: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -50,29 +50,6 @@ def in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_builder
 
 
-def share_padding_copies(enabled: bool) -> None:
-    """Each builder gets the padding mask as a new bool tensor. Let one host copy serve them all.
-
-    It holds only during a call, since the compiled code of other models would notice.
-    """
-    if not torch.compiler.is_compiling():
-        host_copies.forget()
-        current = masking_utils._preprocess_mask_arguments
-        if enabled:
-            masking_utils._preprocess_mask_arguments = partial(_with_host_copy, current)
-        elif getattr(current, "func", None) is _with_host_copy:
-            masking_utils._preprocess_mask_arguments = current.args[0]
-
-
-def _with_host_copy(
-    preprocess: Any, config: Any, embeddings: Tensor, mask: Any, *rest: Any, **options: Any
-) -> Any:
-    if type(mask) is Tensor and mask.dim() == 2:
-        flags = mask.to(embeddings.device, torch.bool)
-        mask = host_copies.remember(flags, on_host(mask).bool())
-    return preprocess(config, embeddings, mask, *rest, **options)
-
-
 def _valid_keys(*, attention_mask: Tensor | None = None, kv_length: int, **given: Any) -> Any:
     if attention_mask is None or torch.compiler.is_compiling():
         return flash_attention_mask(attention_mask=attention_mask, kv_length=kv_length, **given)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from seqweave.backends.selections import Picked, Selection, Sliced
 from seqweave.comm.transport import Messages, aligned
+from seqweave.host_copies import upload
 from seqweave.layouts.tokens import Tokens, joined
 from seqweave.schedule.stages import Piece, Round
 
@@ -247,4 +248,4 @@ def selection(batch: int, rows: Sequence[range], heads: range, device: torch.dev
 
 
 def _indices(rows: Sequence[range], device: torch.device) -> Tensor:
-    return Tokens.packed(rows).positions().to(device, non_blocking=True)
+    return upload(Tokens.packed(rows).positions(), device)

@@ -26,6 +26,7 @@ from torch.nn import functional
 from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
 from seqweave.encoding import integers, target_of
+from seqweave.host_copies import upload
 from seqweave.ops.scan.recurrence import recurrence_of
 from seqweave.ops.scan.scan_call import ScanCall
 from seqweave.ops.scan.segments import Segment
@@ -251,7 +252,7 @@ def _packing(call: ScanCall, segment: Segment) -> Tensor | None:
 def _on_device(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """One tensor for all layers, since kernels cache what they derive from it by its identity."""
     with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
+        return upload(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def _decays(call: ScanCall, rows: slice) -> Tensor:

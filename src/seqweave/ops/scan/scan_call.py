@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from seqweave import _torch
+from seqweave import host_copies
 from seqweave.encoding import target_of
 from seqweave.layouts.placements import read_layout
 from seqweave.ops.attention.arguments import check_shard, describe_layout
@@ -23,7 +22,6 @@ SCHEMA = (
     "Tensor? cu_seqlens, Tensor cp_group, Tensor[] layout_data, str layout_spec, int recurrence, "
     "int slots, bool output_final_state, bool grad_enabled, bool gradients, str deferred_error"
 )
-_boundaries_read = WeakIdKeyDictionary()
 
 
 class ScanCall(NamedTuple):
@@ -132,8 +130,4 @@ def _checked_boundaries(cu_seqlens: Tensor, batch: int, length: int) -> tuple[in
 
 
 def _boundaries(cu_seqlens: Tensor) -> tuple[int, ...]:
-    """Reading them makes the host wait for the device, so all of a model's layers share a read."""
-    version = None if cu_seqlens.is_inference() else _torch.dispatch.version(cu_seqlens)
-    if version is None or _boundaries_read.get(cu_seqlens, (None,))[0] != version:
-        _boundaries_read[cu_seqlens] = version, tuple(cu_seqlens.tolist())
-    return _boundaries_read[cu_seqlens][1]
+    return tuple(host_copies.on_host(cu_seqlens, across_calls=True).tolist())

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from seqweave import _torch
+from seqweave import host_copies
 from seqweave.halo import fetch_index
 from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.sharded import aliases
@@ -18,8 +17,6 @@ from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.metadata import repeats_last
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local
-
-_host_copies = WeakTensorKeyDictionary()
 
 
 @collective("index_select")
@@ -130,17 +127,7 @@ def _positions(tensor: Sharded) -> Tensor:
 
 def _on_host(index: Tensor) -> Tensor:
     """An order that every layer uses is read from the device once."""
-    if (
-        index.is_cpu
-        or isinstance(index, Sharded)
-        or torch.compiler.is_compiling()
-        or index.is_inference()
-    ):
-        return all_gather(index).cpu()
-    version, copy = _host_copies.get(index, (None, None))
-    if version != _torch.dispatch.version(index):
-        version, copy = _host_copies[index] = _torch.dispatch.version(index), index.cpu()
-    return copy
+    return host_copies.on_host(all_gather(index), across_calls=True)
 
 
 def _reordered(tensor: Sharded, order: Tensor) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqweave import _torch, scope
 from seqweave.attention import attention
-from seqweave.backends.registry import ALIASES, available_backends
+from seqweave.backends.registry import ALIASES, available_backends, takes_tensor_masks
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, KeyPadding, Mask, MaskFunction
@@ -65,14 +65,19 @@ def sharded_sdpa(
     if isinstance(attn_mask, Tensor):
         mask = _with_dims(attn_mask, len(batch) + 3)
         mask = _one_batch(mask, batch) if len(batch) > 1 else mask
-        if mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys):
-            mask = KeyPadding(mask[:, 0, 0].expand(query.size(0), keys))  # every kernel takes it
-    general = isinstance(mask, Tensor) or dropout_p > 0 or (is_causal and queries != keys)
+    dense = isinstance(mask, Tensor)
+    padding = dense and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys)
+    around = scope.state.scope
+    backend = _backend(
+        around, (dense and not padding) or dropout_p > 0 or (is_causal and queries != keys)
+    )
+    # Every kernel takes a KeyPadding, but to make one the host must wait for the device.
+    if padding and (mask.is_cpu or not takes_tensor_masks(backend)):
+        mask = KeyPadding(mask[:, 0, 0].expand(query.size(0), keys))
     if is_causal:
         causal = Causal() if queries == keys else MaskFunction(_top_left)
         mask = causal if mask is None else causal & mask
 
-    around = scope.state.scope
     # The scope's defaults are not this call's, but can reach it only through what it leaves open.
     closed = cp is not None and layout is not None and around.router is None
     with nullcontext() if closed else scope.entered(scope.Scope(layer=around.layer)):
@@ -86,7 +91,7 @@ def sharded_sdpa(
             mask=mask,
             scale=scale,
             dropout_p=dropout_p,
-            backend=_backend(around, general),
+            backend=backend,
         )
     out = out.transpose(1, 2).unflatten(0, batch) if dims > 4 else out.transpose(1, 2)
     return out.reshape(out.shape[-dims:]) if dims < 4 else out

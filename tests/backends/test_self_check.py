@@ -95,6 +95,13 @@ FAULTS = {
     ),
     "swapped": ({"grads": lambda grads: (grads[0], grads[2], grads[1])}, "dK from a merged"),
 }
+FEATURES = {  # of a call that meets the fault
+    "no causal": {"is_causal": True},
+    "no bias": {"mask": causal(6)},
+    "hidden row": {"mask": causal(6)},
+    "no softcap": {"softcap": 30.0},
+    "no dropout": {"dropout_p": 0.1},
+}
 
 
 def attend(dtype=torch.float32, backend="wrapped", **keywords):
@@ -106,7 +113,7 @@ def attend(dtype=torch.float32, backend="wrapped", **keywords):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_refused_at_first_use_with_the_reason(fault, dtype):
     faults, reason = FAULTS[fault]
-    keywords = {"no softcap": {"softcap": 30.0}, "no dropout": {"dropout_p": 0.1}}.get(fault, {})
+    keywords = FEATURES.get(fault, {})
     with fresh_registry():
         sw.register_backend(Wrapped())
         assert attend(dtype, **keywords).isfinite().all()
@@ -114,6 +121,26 @@ def test_a_fault_is_refused_at_first_use_with_the_reason(fault, dtype):
         with pytest.raises(ValueError, match=f"failed its self-check.*{reason}") as refusal:
             attend(dtype, **keywords)
     assert "wrapped" not in str(refusal.value).partition("These can")[2]
+
+
+@pytest.mark.parametrize("fault", FEATURES)
+def test_a_fault_in_a_feature_does_not_refuse_a_call_without_it(fault):
+    with fresh_registry():
+        sw.register_backend(Wrapped(**FAULTS[fault][0]))
+        torch.testing.assert_close(attend(), attend(backend="math"))
+
+
+@pytest.mark.ranks(2)
+def test_a_kind_of_launch_that_the_mask_does_not_show_is_checked_before_it_runs():
+    def wrong_for_one_key(lse, query, key, options):
+        return lse + (key.size(1) == 1)
+
+    ring = sw.ContextParallelConfig(ring_degree=2)
+    cp, layout = sw.ContextParallel(ring, group=dist.new_group()), sw.Layout.contiguous(2, 2)
+    with fresh_registry():
+        sw.register_backend(Wrapped(lse=wrong_for_one_key))
+        with pytest.raises((ValueError, sw.CommunicationError), match="one query and one key"):
+            sw.attention(*inputs(1), cp=cp, layout=layout, backend="wrapped")
 
 
 def test_a_subclass_of_a_built_in_backend_is_checked_too():
@@ -135,10 +162,10 @@ def test_a_window_anchored_top_left_is_refused_and_auto_goes_on_with_a_warning()
     right = CudaFlash.attend
     with machine("cuda"), mock.patch.object(CudaFlash, "attend", top_left):
         with pytest.raises(ValueError, match="anchored bottom right, its output is off"):
-            attend(torch.float16, "cuda_flash")
+            attend(torch.float16, "cuda_flash", is_causal=True)
         cp = sw.ContextParallel()
         with pytest.warns(match="passes over backend 'cuda_flash'"), cp.record() as record:
-            attend(torch.float16, "auto", cp=cp)
+            attend(torch.float16, "auto", cp=cp, is_causal=True)
     assert [call.backend for call in record.kernel_calls] == ["efficient"]
 
 
@@ -156,7 +183,7 @@ def test_it_runs_once_whatever_the_scale_and_leaves_the_random_state_alone():
         sw.attention(*tensors, backend="wrapped")
         assert len(lengths) > 1 and torch.get_rng_state().equal(state)
         lengths.clear()
-        sw.attention(*tensors, backend="wrapped", scale=0.9, is_causal=True)
+        sw.attention(*tensors, backend="wrapped", scale=0.9)
     assert lengths == [6]
 
 

@@ -10,15 +10,16 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from seqweave.backends import hardware
+from seqweave.backends import hardware, registry
 from seqweave.backends.block_launches import BlockLauncher
 from seqweave.backends.block_sparsity import BlockSparsity
 from seqweave.backends.classify import Classifier
 from seqweave.backends.dropout import dropout_factors, launch_seed
 from seqweave.backends.graphs import kept
 from seqweave.backends.launches import Launch, launches_of
-from seqweave.backends.protocol import Backend, Options, at_least_float32
+from seqweave.backends.protocol import Backend, Form, Options, at_least_float32
 from seqweave.backends.selections import Picked, Selection, Sliced
+from seqweave.host_copies import upload
 from seqweave.masks.bands import Band
 from seqweave.masks.expressions import additive, split_blocks
 from seqweave.masks.patterns import Extent, Grid, Pattern, corner_grid
@@ -75,6 +76,7 @@ class Kernel:
         """The output and LSE. `overlapped` says that a transfer is in flight."""
         options = self._options(job, launch, overlapped)
         (query,), (key, value) = self._take(launch.rows, queries), self._keys(job, launch, keys)
+        self._check(query, value, options, gradients=False)
         out, lse = self.backend.forward(query, key, value, options)
         if self.dropout_p == 1:  # fused kernels refuse it, so they ran with none
             out.zero_()
@@ -103,7 +105,22 @@ class Kernel:
             return torch.zeros_like(query), torch.zeros_like(key), torch.zeros_like(value)
         lse = launch.rows.take(queries[3])[..., 0].mT.contiguous()
         options = self._options(job, launch, overlapped)
+        self._check(query, value, options, gradients=True)
         return self.backend.backward(grad_out, query, key, value, out, lse, options)
+
+    def _check(self, query: Tensor, value: Tensor, options: Options, gradients: bool) -> None:
+        """The backend was chosen for the forms of the mask, but a plan's tiles may have others."""
+        (_, queries, heads, size), (_, keys, kv_heads, value_size) = query.shape, value.shape
+        form = _form(options, single=queries == 1 or keys == 1)
+        registry.require(
+            self.backend,
+            *(self.device, self.dtype, size, value_size, self.scale, gradients),
+            softcap=self.softcap is not None,
+            dropout=self.seed is not None,
+            blocks=form is Form.BLOCKS,
+            grouped=kv_heads < heads,
+            forms=form,
+        )
 
     @property
     def _has_factors(self) -> bool:
@@ -218,10 +235,22 @@ class Kernel:
         )
 
     def _positions(self, buffer: Buffer) -> Tensor:
-        def upload() -> Tensor:
-            return buffer.tokens.positions().to(self.device, non_blocking=True)
+        device = self.device
+        return kept(buffer, "positions", device, lambda: upload(buffer.tokens.positions(), device))
 
-        return kept(buffer, "positions", self.device, upload)
+
+def _form(options: Options, single: bool) -> Form:
+    if options.blocks:
+        return Form.BLOCKS
+    if options.packing:
+        return Form.PACKED
+    if options.bias is not None:
+        return Form.BIAS
+    if options.causal or options.window == (None, 0):
+        return Form.CAUSAL
+    if options.window != (None, None):
+        return Form.WINDOW
+    return Form.SINGLE if single else Form.FULL
 
 
 def _ranges(job: Job, launch: Launch, heads: range) -> tuple[range, ...] | None:

@@ -1,11 +1,24 @@
 """What seqweave asks of a kernel."""
 
+import enum
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from seqweave.backends.block_sparsity import BlockSparsity
+
+
+class Form(enum.Flag):
+    """The kinds of kernel call. A backend's self-check tries each apart."""
+
+    FULL = enum.auto()
+    SINGLE = enum.auto()  # one query, or one key
+    CAUSAL = enum.auto()
+    WINDOW = enum.auto()
+    PACKED = enum.auto()
+    BIAS = enum.auto()
+    BLOCKS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,8 @@ class Request:
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     cudnn_enabled: bool = field(default_factory=torch.backends.cuda.cudnn_sdp_enabled)
     blocks: bool = False  # the mask holds blocks that the planner does not read, and no bias
+    grouped: bool = True  # K and V may have fewer heads than the query
+    forms: Form = ~Form(0)  # those to check before the backend is chosen
 
 
 @dataclass(frozen=True)

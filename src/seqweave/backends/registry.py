@@ -8,10 +8,13 @@ import os
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
+from operator import or_
+from typing import Any
 
 import torch
 
+from seqweave import _torch
 from seqweave.backends import graphs, hardware, self_check
 from seqweave.backends.kernels.cpu_flash import CpuFlash
 from seqweave.backends.kernels.flash import CudaFlash, Flash2, Flash3
@@ -21,7 +24,7 @@ from seqweave.backends.kernels.math import Math
 from seqweave.backends.kernels.npu import Npu
 from seqweave.backends.kernels.sage import Sage
 from seqweave.backends.kernels.sdpa import Cudnn, Efficient, SdpaFlash
-from seqweave.backends.protocol import Backend, Request
+from seqweave.backends.protocol import Backend, Form, Request
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _TORCH_FLASH = ("cuda_flash", "rocm_flash", "xpu_flash", "cpu_flash")
@@ -29,6 +32,13 @@ _NATIVE = (*_TORCH_FLASH, "efficient", "cudnn", "npu", "math")
 _SOUND_CUDNN = 91501  # earlier ones can be wrong at lengths that 128 does not divide
 _CUDNN_IS_FASTER = (90, 100, 103)  # than flash-attn 2; the GPUs on which PyTorch prefers it
 _LONG = 1024  # tokens
+_FORMS = {  # of the words in a mask's spec
+    "causal": Form.CAUSAL,
+    "window": Form.WINDOW,
+    "blocks": Form.BLOCKS,
+    **dict.fromkeys(("documents", "spans", "padding"), Form.PACKED),
+    **dict.fromkeys(("dense", "function", "traced"), Form.BIAS),
+}
 
 # Names that stand for the first of some backends to take the call, fastest first. All but "auto"
 # are diffusers'.
@@ -96,14 +106,26 @@ def available_backends() -> list[str]:
 def shapes_recur(mask_spec: str, queries: int | None, keys: int | None) -> bool:
     """Whether a call is likely to be repeated at these whole lengths, which are None if unknown.
 
-    Diffusion repeats its full attention at every step, and training packs causal batches to a
-    round length. Prompts and decode steps have a new length each time.
+    Diffusion repeats its attention at every step, full or under a tensor mask, and training packs
+    causal batches to a round length. Prompts and decode steps have a new length each time.
     """
     if queries is None:
         return not mask_spec
     if queries != keys or queries < _LONG:
         return False
-    return not mask_spec or (mask_spec == "causal" and queries % _LONG == 0)
+    return mask_spec in ("", "dense") or (mask_spec == "causal" and queries % _LONG == 0)
+
+
+@lru_cache(maxsize=64)
+def forms_of(mask_spec: str) -> Form:
+    """The forms that a mask leads to. If its tiles take another, `require` checks that one."""
+    return reduce(or_, (_FORMS.get(word, Form(0)) for word in mask_spec.split()), Form(0))
+
+
+@_torch.compiler.assume_constant_result
+def takes_tensor_masks(name: str) -> bool:
+    """Whether a backend of this name does."""
+    return any(backends[each].takes_bias for each in ALIASES.get(name, (name,)) if each in backends)
 
 
 def check_name(name: object) -> None:
@@ -131,12 +153,23 @@ def refusal(backend: Backend, request: Request) -> str | None:
 
 
 def failure(backend: Backend, request: Request) -> str | None:
-    """What the backend's self-check finds wrong, or None. It runs once for a kind of request."""
-    key = backend, _kind(backend, request)
-    if key not in _failures and type(backend) is not Math:
-        graphs.refuse_capture(request.device)
-        _failures[key] = self_check.failure(*key)
-    return _failures.get(key)
+    """What the backend's self-check finds wrong, or None. Each check runs once."""
+    for check in _checks(backend, request) if type(backend) is not Math else ():
+        if (backend, check) not in _failures:
+            graphs.refuse_capture(request.device)
+            _failures[backend, check] = found = self_check.failure(backend, check)
+            if not found:  # a check with gradients has covered forward
+                _failures.setdefault((backend, replace(check, gradients=False)), None)
+        if found := _failures[backend, check]:
+            return found
+    return None
+
+
+@lru_cache(maxsize=256)
+def require(backend: Backend, *request: Any, **features: Any) -> None:
+    """Raise unless the chosen backend passes the check for a launch. The rest make a `Request`."""
+    if reason := failure(backend, Request(*request, **features)):
+        raise ValueError(f"backend {backend.name!r} cannot run this call: {reason}; name another")
 
 
 def accepts(name: str, request: Request) -> bool:
@@ -193,14 +226,17 @@ def _cudnn_is_deprioritized() -> bool:
 def _accepting(request: Request) -> Iterator[str]:
     for name, backend in backends.items():
         takes = not backend.downloads and not refusal(backend, request)
-        if takes and not _failures.get((backend, _kind(backend, request))):
+        if takes and not any(_failures.get((backend, each)) for each in _checks(backend, request)):
             yield name
 
 
-def _kind(backend: Backend, request: Request) -> Request:
-    """What to check for a request. The scale is not the default, to show a kernel that drops it."""
-    kind = replace(request, scale=1.25 / math.sqrt(request.head_size), bias=False, plain=False)
-    return request if backend.refusal(kind) else kind
+def _checks(backend: Backend, request: Request) -> Iterator[Request]:
+    """One for each form. The scale is not the default, to show a kernel that drops it."""
+    dtype, scale = backend.working_dtype(request.dtype), 1.25 / math.sqrt(request.head_size)
+    for form in self_check.forms_to_try(backend, request):
+        own = replace(request, forms=form, blocks=form is Form.BLOCKS)
+        check = replace(own, dtype=dtype, scale=scale, bias=False, plain=False, cudnn_enabled=True)
+        yield own if backend.refusal(check) else check
 
 
 @cache

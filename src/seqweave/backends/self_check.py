@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,13 +12,13 @@ from torch import Tensor
 
 from seqweave.backends.block_sparsity import BlockGeometry, BlockSparsity
 from seqweave.backends.kernels.math import Math
-from seqweave.backends.protocol import Backend, Options, Packing, Request, at_least_float32
+from seqweave.backends.protocol import Backend, Form, Options, Packing, Request, at_least_float32
 
 # The largest error in an LSE, or in anything else as a share of its largest value. They find wrong
 # conventions, not rounding: float32 may be computed as TF32.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _INEXACT_TOLERANCE = 0.2
-_HEADS, _KV_HEADS = 4, 2
+_HEADS, _GROUPED_HEADS = 4, 2
 _SEED = 2**40 + 1
 _HOST = torch.device("cpu")
 
@@ -39,10 +38,10 @@ class _Mismatch(Exception):
 
 
 def failure(backend: Backend, request: Request) -> str | None:
-    """What the backend gets wrong for this kind of request, or None."""
+    """What the backend gets wrong in the one form of this request, or None."""
     device = request.device
     devices = [] if device.type == "cpu" else [device]
-    for case in _cases(backend, request):
+    for case in _cases(backend, request.forms):
         try:
             with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad():
                 _try(backend, request, case)
@@ -54,21 +53,33 @@ def failure(backend: Backend, request: Request) -> str | None:
     return None
 
 
-def _cases(backend: Backend, request: Request) -> Iterator[_Case]:
-    if request.blocks and backend.takes_blocks:
-        yield _Case("with a block mask", (300,), (600,), block_size=256)
-        yield _Case("with small blocks", (150,), (300,), block_size=100)
-    yield _Case("with no mask")
-    yield _Case("with one query and one key", (1,), (1,))
+def forms_to_try(backend: Backend, request: Request) -> list[Form]:
+    """Those of the request that the backend takes. It runs any other as full tiles."""
+    taken = {
+        Form.WINDOW: backend.takes_window,
+        Form.PACKED: backend.takes_packing,
+        Form.BIAS: backend.takes_bias,
+        Form.BLOCKS: backend.takes_blocks and request.blocks,
+    }
+    return [each for each in Form if each in request.forms and taken.get(each, True)] or [Form.FULL]
+
+
+def _cases(backend: Backend, form: Form) -> list[_Case]:
+    causal = _Case("with a causal mask", keys=(19,), causal=True)
     if backend.takes_window:
-        yield _Case("with a causal mask anchored bottom right", window=(None, 0))
-        yield _Case("with a window", window=(5, 2))
-    else:
-        yield _Case("with a causal mask", keys=(19,), causal=True)
-    if backend.takes_packing:
-        yield _Case("with packed sequences", (7, 1, 11), (7, 9, 21), window=(None, 0))
-    if backend.takes_bias:
-        yield _Case("with a bias that hides a row", bias=True)
+        causal = _Case("with a causal mask anchored bottom right", window=(None, 0))
+    return {
+        Form.FULL: [_Case("with no mask")],
+        Form.SINGLE: [_Case("with one query and one key", (1,), (1,))],
+        Form.CAUSAL: [causal],
+        Form.WINDOW: [_Case("with a window", window=(5, 2))],
+        Form.PACKED: [_Case("with packed sequences", (7, 1, 11), (7, 9, 21), window=(None, 0))],
+        Form.BIAS: [_Case("with a bias that hides a row", bias=True)],
+        Form.BLOCKS: [
+            _Case("with a block mask", (300,), (600,), block_size=256),
+            _Case("with small blocks", (150,), (300,), block_size=100),
+        ],
+    }[form]
 
 
 def _try(backend: Backend, request: Request, case: _Case) -> None:
@@ -77,13 +88,14 @@ def _try(backend: Backend, request: Request, case: _Case) -> None:
     generator = torch.Generator(_HOST).manual_seed(0)
     noise = partial(torch.randn, generator=generator, dtype=torch.float64, device=_HOST)
     batch, queries, keys = 1 if len(case.keys) > 1 else 2, sum(case.queries), sum(case.keys)
+    kv_heads = _GROUPED_HEADS if request.grouped else _HEADS
     query, key, value, grad_out, other_out = (
         tensor.bfloat16().to(dtype).double()  # exact in whatever precision it multiplies
         for tensor in (
             noise(batch, queries, _HEADS, request.head_size),
             # Keys with a mean show a kernel that subtracts it, and so shifts each shard's LSE.
-            noise(batch, keys, _KV_HEADS, request.head_size) + 0.5,
-            noise(batch, keys, _KV_HEADS, request.value_size),
+            noise(batch, keys, kv_heads, request.head_size) + 0.5,
+            noise(batch, keys, kv_heads, request.value_size),
             noise(batch, queries, _HEADS, request.value_size),
             noise(batch, queries, _HEADS, request.value_size),
         )

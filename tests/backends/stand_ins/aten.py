@@ -107,6 +107,7 @@ def _scaled_dot_product_efficient_attention_backward(platform, a):
 
 def _cudnn_bias(platform, a):
     require(platform == "cuda" and a.key.size(2) > 1, "one key")
+    require(a.query.size(2) > 1, "one query")
     require(not a.dropout_p, "dropout")
     return _bias(a, HALF)
 

@@ -32,7 +32,7 @@ def fresh_registry():
     """As in a new process: nothing is loaded, registered, checked or warned of."""
 
     def forget():
-        for cached in (registry.choose, registry._warn_once, merges.fused_merge):
+        for cached in (registry.choose, registry.require, registry._warn_once, merges.fused_merge):
             cached.cache_clear()
 
     forget()

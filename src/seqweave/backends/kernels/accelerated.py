@@ -27,7 +27,7 @@ class Accelerated(Backend):
     """
 
     platforms: Sequence[str] = ("cuda",)
-    capabilities = range(80, 1000)  # on NVIDIA GPUs
+    capabilities: Sequence[int] = range(80, 1000)  # on NVIDIA GPUs
     dtypes: Sequence[torch.dtype] = HALF
     head_multiple = 8
     largest_head = 256

@@ -15,6 +15,7 @@ from seqweave.backends.kernels.flex import Flex
 from seqweave.backends.protocol import Options, Request
 
 _SPARSE_BLOCKS = {90: (128, 128), 100: (256, 128), 103: (256, 128)}  # queries and keys, by GPU
+_LARGE_HEADS = (192, 128), (256, 256)  # of K and V: all above 128 that sm100 and sm110 take
 _SPARSE_HEAD = 128  # larger heads have tiles that do not divide those blocks
 
 
@@ -23,6 +24,7 @@ class Flash4(FlashPackage):
 
     name, package, module = "flash_4", "flash-attn-4", "flash_attn.cute.interface"
     repository = "kernels-community/flash-attn4", 0
+    capabilities = range(80, 130)
     one_head_size = False
     takes_blocks = True
     flex = Flex()
@@ -31,6 +33,16 @@ class Flash4(FlashPackage):
         capability = hardware.of(request.device).capability
         if request.gradients and capability < 90:
             return f"it has no backward for an sm{capability} GPU"
+        if request.gradients and request.deterministic and capability >= 120:
+            return f"it has no deterministic backward for an sm{capability} GPU"
+        sizes = self.padded_sizes(request.head_size, request.value_size)
+        if 100 <= capability < 120 and max(sizes) > 128 and sizes not in _LARGE_HEADS:
+            return (
+                f"on an sm{capability} GPU it takes K and V head sizes up to 128, or "
+                f"{' or '.join(map(str, _LARGE_HEADS))}, not {sizes}"
+            )
+        if capability == 90 and request.gradients and request.grouped and sizes[0] != sizes[1]:
+            return "on an sm90 GPU its backward takes grouped heads only if K and V have one size"
         if not request.blocks:
             return None
         lists = getattr(kernels, "BlockSparseTensorsTorch", None)

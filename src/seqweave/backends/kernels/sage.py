@@ -13,6 +13,7 @@ from seqweave.backends.protocol import Options, Request
 
 class Sage(Accelerated):
     name, package, module = "sage", "sageattention 2 or later", "sageattention"
+    capabilities = 80, 86, 89, 90, 120, 121  # its dispatch raises for any other
     largest_head = 128
     exact = False
 

@@ -127,7 +127,11 @@ class Efficient(Differentiable):
 
 
 class Cudnn(Differentiable):
-    """cuDNN cannot take one key, so a lone key is given twice, which adds log 2 to the LSE."""
+    """A lone key or query is given twice.
+
+    cuDNN refuses one key, and on Blackwell is silently wrong for one query. The second key adds
+    log 2 to the LSE, and the second query's upstream gradient is 0.
+    """
 
     name = "cudnn"
     one_head_size = False
@@ -142,6 +146,9 @@ class Cudnn(Differentiable):
         if key.size(1) == 1:
             out, lse = self.attend(query, _twice(key), _twice(value), options)
             return out, lse - math.log(2)
+        if query.size(1) == 1:
+            out, lse = self.attend(_twice(query), key, value, options)
+            return out[:, :1], lse[..., :1]
         rebased = Rebased(options.bias)
         out, lse, *_ = _torch.kernels.sdpa_cudnn(
             # The output takes the query's layout, and backward's plans assume that it is dense.
@@ -161,6 +168,11 @@ class Cudnn(Differentiable):
             inputs = query, _twice(key), _twice(value)
             grads = self.differentiate(grad_out, inputs, out, dense(lse + math.log(2)), options)
             return [grads[0], *(each.sum(1, keepdim=True) for each in grads[1:])]
+        if query.size(1) == 1:
+            grad_out, lse = pad(grad_out, (0, 0, 0, 0, 0, 1)), _twice(lse, dim=2)
+            inputs = _twice(query), key, value
+            grads = self.differentiate(dense(grad_out), inputs, dense(_twice(out)), lse, options)
+            return [grads[0][:, :1], *grads[1:]]
         rebased = Rebased(options.bias)
         grads = _torch.kernels.sdpa_cudnn_backward(
             *heads_first(grad_out, dense(query), key, value, out),
@@ -172,8 +184,8 @@ class Cudnn(Differentiable):
         return heads_first(*grads)
 
 
-def _twice(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor, tensor], dim=1)
+def _twice(tensor: Tensor, dim: int = 1) -> Tensor:
+    return torch.cat([tensor, tensor], dim)
 
 
 def _aligned_bias(bias: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:

@@ -151,6 +151,8 @@ def check(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) ->
         dropout=arguments.dropout_p > 0,
         plain=registry.shapes_recur(arguments.mask_spec, queries if extent else None, keys),
         blocks=blocks,
+        grouped=kv_heads < heads,
+        forms=registry.forms_of(arguments.mask_spec),
     )
     if (
         residual

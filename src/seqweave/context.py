@@ -15,9 +15,10 @@ from seqweave import _torch
 from seqweave.comm import process_groups
 from seqweave.comm.cp_group import CPGroup
 from seqweave.comm.record import Record
-from seqweave.comm.transport import Transport
+from seqweave.comm.transport import Transport, carried_devices
 from seqweave.config import ContextParallelConfig
 from seqweave.encoding import handle_of, integers
+from seqweave.host_copies import upload
 from seqweave.layouts.layout import Layout
 from seqweave.ops.boundary import forward_boundary_op
 from seqweave.ops.tangents import tangent_error
@@ -30,8 +31,8 @@ _LONGEST_TIMEOUT = 10**6  # seconds
 class ContextParallel:
     """The ranks that share a sequence. All of them build it together.
 
-    Under `torchrun` it starts the process group and selects the rank's device, if the caller has
-    not. In a lone process it has one rank.
+    Under `torchrun` it starts the process group, if the caller has not. It selects the rank's
+    device, if no rank has. In a lone process it has one rank.
 
     Args:
         config: the strategy. Without one, it is chosen for each call.
@@ -86,6 +87,8 @@ class ContextParallel:
         transport = Transport(group, members, float(timeout))
         if transport.fake and check:
             raise ValueError("a fake process group has no ranks to compare with; pass check=False")
+        if group is not None and transport.channel:
+            process_groups.select_devices(transport.channel, carried_devices(group))
         self._cp_group = CPGroup(transport, config, bool(check), cluster)
         self._handle = handle_of(self._cp_group)
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
@@ -148,7 +151,7 @@ class ContextParallel:
                 f"the tensor has {tensor.size(dim)} tokens in dimension {dim}, "
                 f"but {layout} is for {layout.length}"
             )
-        return tensor.index_select(dim, positions.to(tensor.device, non_blocking=True))
+        return tensor.index_select(dim, upload(positions, tensor.device))
 
     def unshard(self, tensor: Tensor, layout: Layout | None = None, *, dim: int = 1) -> Tensor:
         """The whole tensor, on every rank. Its backward sums over the ranks.

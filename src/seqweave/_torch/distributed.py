@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,17 +29,25 @@ def batch_p2p(
 
 
 def new_nccl_group(store: Any, rank: int, size: int, device: torch.device, like: Any) -> Any:
-    """A group with a communicator of its own, and the timeout of `like`.
+    """A group with a communicator of its own, and the NCCL backend and the timeout of `like`.
 
     `new_group` would need the ranks outside the group to take part.
     """
     dist: Any = torch.distributed
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = like._get_backend(device).options._timeout
+    theirs = like._get_backend(device)
+    theirs = getattr(theirs, "wrapped_pg", theirs)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    options = type(theirs.options)(is_high_priority_stream=True)
+    options._timeout = theirs.options._timeout
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
-    group._register_backend(device, kind, dist.ProcessGroupNCCL(store, rank, size, options))
+    group._register_backend(device, kind, type(theirs)(store, rank, size, options))
     return group
+
+
+def before_destroying_the_world(callback: Callable[[], None]) -> None:
+    """Have `destroy_process_group()` call this first, if torch has a place for that."""
+    world = getattr(torch.distributed.distributed_c10d, "_world", None)
+    getattr(world, "comms", []).append(SimpleNamespace(finalize=callback))
 
 
 def register_fake_backend() -> None:

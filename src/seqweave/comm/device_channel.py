@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.comm import process_groups, shutdown
 from seqweave.comm.host_channel import HostChannel, Work
 
 
@@ -39,11 +40,21 @@ class _PrivateNccl(DeviceChannel):
     """On the caller's communicator and stream, transfers would queue behind DDP's and FSDP's."""
 
     def __init__(self, like: dist.ProcessGroup, host: HostChannel, device: torch.device) -> None:
+        _refuse_shared(host, device)
         store = dist.PrefixStore("nccl", host.store)
         group = _torch.distributed.new_nccl_group(store, host.rank, host.size, device, like)
         super().__init__(group, tuple(range(host.size)), device)
+        self.host = host
+        shutdown.kept.add(host)
+        _torch.distributed.before_destroying_the_world(self._end_with_the_world)
+
+    def _end_with_the_world(self) -> None:
+        failure = self.host.failure or "its process group was destroyed"
+        self.host.release()
+        self.host.failure = failure
 
     def close(self, failed: bool) -> None:
+        shutdown.kept.discard(self.host)
         if self.captured:
             # NCCL ends a communicator only after every graph that used it. Even the destructor
             # would wait for that, so the group is left to the end of the process.
@@ -54,6 +65,18 @@ class _PrivateNccl(DeviceChannel):
             self.group.shutdown()
 
 
+def _refuse_shared(host: HostChannel, device: torch.device) -> None:
+    """NCCL refuses that too, but names no remedy."""
+    identities = host.all_gather_text("comparing devices", process_groups.identity_of(device))
+    for identity in identities:
+        if len(ranks := [rank for rank, each in enumerate(identities) if each == identity]) > 1:
+            raise ValueError(
+                f"ranks {ranks} have their tensors on one GPU, which NCCL does not allow. Call "
+                'enable_parallelism or ContextParallel before .to("cuda"), and name no device '
+                'index; or, to share a GPU, call init_process_group("gloo")'
+            )
+
+
 def open_device_channel(
     group: dist.ProcessGroup,
     members: tuple[int, ...],
@@ -61,7 +84,7 @@ def open_device_channel(
     device: torch.device,
 ) -> DeviceChannel:
     """All ranks call this together. Contexts that share a host channel share this one too."""
-    if host is None or backends_of(group).get(device.type) != "nccl":
+    if host is None or not backends_of(group).get(device.type, "").startswith("nccl"):
         return DeviceChannel(group, members, device)
     if device not in host.device_channels:
         host.device_channels[device] = _PrivateNccl(group, host, device)

@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from seqweave import _torch
 from seqweave.comm import shutdown
+from seqweave.comm.host_channel import HostChannel
 from seqweave.config import ContextParallelConfig
 
 
@@ -34,7 +35,9 @@ def _start() -> None:
     else:
         store, rank, size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore("seqweave", store)
-        store.set(f"device {rank}", _select_device(accelerator))
+        if torch.accelerator.current_device_index() == 0:  # or the caller has chosen
+            _select_device(int(os.environ.get("LOCAL_RANK", 0)))
+        store.set(f"device {rank}", identity_of(accelerator))
         devices = set(store.multi_get([f"device {peer}" for peer in range(size)]))
         native = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
         if len(devices) < size and rank == 0:  # NCCL refuses that
@@ -50,17 +53,34 @@ def _stop() -> None:
         dist.destroy_process_group()
 
 
-def _select_device(accelerator: torch.device) -> str:
-    """Take the local rank's device unless the caller has chosen one, and give its identity.
+def select_devices(host: HostChannel, carried: Collection[str]) -> None:
+    """Give each rank its own device, if the caller's group needs that and no rank has chosen one.
+
+    `carried` are the types of device whose tensors that group moves.
+    """
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type not in carried:
+        return
+    own = f"{torch.accelerator.current_device_index()} {identity_of(accelerator)}"
+    devices = host.all_gather_text("selecting devices", own)
+    if all(each.startswith("0 ") for each in devices):
+        guess = dist.get_rank() if len(set(devices)) < len(devices) else 0  # as under mp.spawn
+        _select_device(int(os.environ.get("LOCAL_RANK", guess)))
+
+
+def _select_device(local_rank: int) -> None:
+    torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+
+
+def identity_of(device: torch.device) -> str:
+    """The same for two ranks only if NCCL takes them to share a device.
 
     An index would not do: under `torchrun --virtual-local-rank` every rank has device 0.
     """
-    if torch.accelerator.current_device_index() == 0:
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
-    index = torch.accelerator.current_device_index()
-    properties = torch.get_device_module(accelerator).get_device_properties(index)
-    return f"{socket.gethostname()} {getattr(properties, 'uuid', index)}"
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    properties = torch.get_device_module(device).get_device_properties(index)
+    machine = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    return f"{machine} {getattr(properties, 'uuid', index)}"
 
 
 @contextlib.contextmanager

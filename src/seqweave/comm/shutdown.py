@@ -24,6 +24,8 @@ class Holder(Protocol):
 
 
 holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+# Those that must not be collected first: a communicator's destructor aborts it, and warns.
+kept: set[Holder] = set()
 
 
 def uncaught_error() -> BaseException | None:

@@ -16,6 +16,7 @@ from seqweave.context import ContextParallel
 from seqweave.integrations import kernels, trainers, transformers  # noqa: F401  (kernels fills the table)
 from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
+from seqweave.models import devices
 from seqweave.models.manual.forward_pass import check_layout
 from seqweave.models.manual.planned import Planned
 from seqweave.models.manual.wiring import Wiring
@@ -92,6 +93,7 @@ def enable_parallelism(
             )
         cp_plans.check_not_parallel(each)
     check_layout(layout, cp := context_of(cp))
+    devices.move_to_own(cp, pipelines.every_model_of(target))
     with contextlib.ExitStack() as on_failure:
         for each in models:
             undo = hooks.undo_stack(each, _UNDO)

@@ -19,7 +19,7 @@ from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
-from seqweave.models import generators, inputs
+from seqweave.models import devices, generators, inputs
 from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.opening import Opening
 from seqweave.models.steps import Step
@@ -189,6 +189,7 @@ def _entry_point(
         try:
             scope.assign(call.current.cell, "value", inner)
             scope.assign(route, "running", module)
+            args, kwargs = devices.inputs_follow(module, (args, kwargs))
             args, kwargs, own_states = route.begin(names, args, kwargs)
             return route.end(method(*args, **kwargs))
         finally:

@@ -4,6 +4,7 @@ READY := .venv/ready
 
 .PHONY: test test-slow test-versions lint reference demo fuzz soak gpu-check check-autoencoder
 .PHONY: bench bench-counts bench-step bench-scaling bench-sparse bench-trainers bench-render
+.PHONY: test-sim demo-sim
 .PHONY: sweep sweep-language sweep-recurrent sweep-autoencoders
 
 test: lint
@@ -32,6 +33,27 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --upgrade $($*) --editable ".[dev]"
+	touch $@
+
+# Simulated GPUs. They need Linux, gcc and torch's CUDA build, which takes gigabytes.
+SIM := .venv-sim/bin/python -m tests.sim
+BY_GPU := tests/sim/test_kernels.py tests/gpu/test_kernels.py tests/gpu/test_hazards.py
+
+test-sim: .venv-sim/ready
+	$(SIM) -m pytest -q $(or $(ARGS),tests/sim tests/gpu)
+	$(if $(ARGS),,for sm in 80 100 120; do $(SIM) --sm $$sm -m pytest -q $(BY_GPU) || exit; done)
+
+demo-sim: .venv-sim/ready
+	$(SIM) --gpus 2 examples/demo.py $(ARGS)
+
+# Only Mamba's Triton kernels are wanted, and not its CUDA extension.
+.venv-sim/ready: tests/sim/requirements.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v -e ^torch= -e ^triton= constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
+		--requirement $< --editable ".[transformers,diffusers,trl]"
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
+		$(@D)/bin/pip install --quiet --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
 	touch $@
 
 reference: $(READY)

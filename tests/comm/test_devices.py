@@ -1,8 +1,6 @@
 """What only GPUs would show, with stand-ins for them."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,73 +8,9 @@ import torch
 import torch.distributed as dist
 
 import seqweave as sw
-from seqweave.comm import device_channel, process_groups
+from seqweave.comm import process_groups
 from seqweave.comm.buffers import BufferPool
 from tests.reference import inputs
-
-
-@pytest.mark.parametrize(
-    ("visible", "chosen", "peers_uuid", "index", "backend"),
-    [
-        (8, 0, "gpu 0", 1, "cpu:gloo,cuda:nccl"),
-        (8, 5, "gpu 0", 5, "cpu:gloo,cuda:nccl"),  # the caller's choice stands
-        (1, 0, "another", 0, "cpu:gloo,cuda:nccl"),  # torchrun --virtual-local-rank
-        (1, 0, "gpu 0", 0, "gloo"),
-    ],
-)
-def test_the_start_selects_a_device_and_a_backend(visible, chosen, peers_uuid, index, backend):
-    store, current = dist.HashStore(), [chosen]
-    dist.PrefixStore("seqweave", store).set("device 0", f"host {peers_uuid}")
-    module = mock.Mock(get_device_properties=lambda n: SimpleNamespace(uuid=f"gpu {n}"))
-    with (
-        mock.patch.dict(os.environ, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2"),
-        mock.patch.multiple(
-            torch.accelerator,
-            current_accelerator=lambda check_available: torch.device("cuda"),
-            device_count=lambda: visible,
-            current_device_index=lambda: current[-1],
-            set_device_index=current.append,
-        ),
-        mock.patch.object(torch, "get_device_module", lambda device: module),
-        mock.patch("socket.gethostname", lambda: "host"),
-        mock.patch.object(dist, "rendezvous", lambda url: iter([(store, 1, 2)])),
-        mock.patch.object(dist, "init_process_group") as started,
-    ):
-        process_groups._start()
-    assert (current[-1], started.call_args.args[0]) == (index, backend)
-
-
-@pytest.mark.ranks(3)
-def test_nccl_gets_one_communicator_of_its_own():
-    built, device = [], torch.device("cpu")
-
-    class StandIn:
-        Options = SimpleNamespace
-
-        def __new__(cls, store, rank, size, options):
-            built.append(options)
-            return dist.ProcessGroupGloo(store, rank, size, options._timeout)
-
-    host, world = sw.ContextParallel(timeout=103)._cp_group.transport.channel, dist.group.WORLD
-    with (
-        mock.patch.object(dist, "ProcessGroupNCCL", StandIn, create=True),
-        mock.patch.object(device_channel, "backends_of", lambda group: {"cpu": "nccl"}),
-    ):
-        first, second = (
-            device_channel.open_device_channel(world, (0, 1, 2), host, device) for _ in "12"
-        )
-    assert first is second and first.group is not world
-    assert [options.is_high_priority_stream for options in built] == [True]
-    inbox, rank = torch.empty(1), dist.get_rank()
-    for work, _ in first.post(
-        {(rank + 1) % 3: torch.tensor([float(rank)])}, {(rank - 1) % 3: inbox}
-    ):
-        work.wait()
-    assert inbox.item() == (rank - 1) % 3
-    dist.barrier()
-    first.group, first.captured = mock.Mock(), rank == 0
-    host.abandon("a test")
-    assert first.group.abort.called == (rank > 0)  # under a live graph, it would never return
 
 
 def test_a_buffer_is_not_reused_on_another_stream():

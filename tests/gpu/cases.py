@@ -1,6 +1,7 @@
 """What the accelerator tests share."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.reference import causal
 DEVICE = hardware.local_devices()[0]
 needs_accelerator = pytest.mark.skipif(DEVICE.type in ("cpu", "mps"), reason="needs an accelerator")
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA or ROCm GPU")
+SIMULATED = "SIM_SM" in os.environ  # by tests/sim
+needs_hardware = pytest.mark.skipif(SIMULATED, reason="the simulator cannot show this")
 LENGTH, SIZE, DTYPE = 403, 64, torch.bfloat16
 CLOSE = {"atol": 6e-2, "rtol": 3e-2}
 LENGTHS = [150, 1, 30, 222]

@@ -16,6 +16,7 @@ from tests.gpu.cases import (
     masks,
     needs_accelerator,
     needs_cuda,
+    needs_hardware,
     syncs_forbidden,
 )
 from tests.reference import causal, inputs
@@ -46,6 +47,7 @@ def test_a_structured_mask_causes_no_sync():
 
 
 @needs_cuda
+@needs_hardware
 @pytest.mark.parametrize("dense", [False, True])
 def test_a_cuda_graph_replays_a_call_after_its_plan_is_gone(dense):
     tensors, step = training_step(mask=causal(LENGTH).to(DEVICE) if dense else DOCUMENTS)

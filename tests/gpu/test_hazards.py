@@ -12,7 +12,7 @@ from seqweave.backends import hardware, registry
 from seqweave.backends.kernel import SM_MARGIN
 from seqweave.backends.protocol import Options
 from tests.backends.test_gpu_hazards import check_dropout
-from tests.gpu.cases import CLOSE, DEVICE, DTYPE, SIZE, needs_cuda
+from tests.gpu.cases import CLOSE, DEVICE, DTYPE, SIZE, needs_cuda, needs_hardware
 from tests.gpu.test_kernels import usable
 from tests.reference import causal, contexts, inputs, reference
 
@@ -31,6 +31,7 @@ def chosen(*tensors, **keywords):
     return name, out
 
 
+@needs_hardware
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["cuda_flash", "efficient", "flash"])
 def test_a_kernel_s_own_dropout_is_replayed_in_backward(ranks, name):
@@ -42,6 +43,7 @@ def test_a_kernel_s_own_dropout_is_replayed_in_backward(ranks, name):
         assert name == "flash" or hardware.of(DEVICE).capability != 90
 
 
+@needs_hardware
 def test_dropout_on_a_long_call_holds_no_scores():
     tensors = tensors_of(32768)
     chosen(*tensors_of(8), dropout_p=0.1)

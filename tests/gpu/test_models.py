@@ -41,9 +41,8 @@ class Layers(nn.Module):
         return x
 
 
-def build(layers=2):
+def build(device=DEVICE, layers=2):
     torch.manual_seed(0)
-    device = torch.device(DEVICE.type, 0) if DEVICE.type != "cpu" else DEVICE
     return Layers(layers).to(device, DTYPE), torch.randn(1, LENGTH, WIDTH).to(device, DTYPE)
 
 

@@ -20,6 +20,7 @@ from tests.gpu.cases import (
     masks,
     needs_accelerator,
     needs_cuda,
+    needs_hardware,
     on_device,
     syncs_forbidden,
 )
@@ -91,6 +92,7 @@ def test_ranks_share_one_device_over_nccl():
 
 
 @needs_cuda
+@needs_hardware
 @pytest.mark.ranks(2)
 def test_reduce_overhead_leaves_communication_out_of_its_graphs():
     cp, layout = sw.ContextParallel(), sw.Layout.contiguous(2 * LENGTH, 2)

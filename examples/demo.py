@@ -13,6 +13,7 @@ from text_file import read_text
 
 import seqweave as sw
 from seqweave.cli import launch
+from seqweave.comm.device_channel import backends_of
 from seqweave.models.costs import StepCost, peak_memory
 from seqweave.schedule.clusters import CLUSTERS
 
@@ -39,9 +40,8 @@ def compare(arguments: argparse.Namespace) -> int:
     if cp.rank == 0:
         threads = torch.get_num_threads()
         name = arguments.model or "Random weights"
-        print(
-            f"{name}: {ids.numel():,} tokens on {model.device.type}, {threads} thread(s) a process"
-        )
+        device = name_of(model.device)
+        print(f"{name}: {ids.numel():,} tokens on {device}, {threads} thread(s) a process")
         alone = score(model, ids, cp)
         print(row("1 process", alone, [alone.peak]), flush=True)
     if cp.size > 1:
@@ -59,7 +59,8 @@ def compare(arguments: argparse.Namespace) -> int:
     calls, rounds = shared.record.kernel_calls, shared.record.transfers
     print(row(f"{cp.size} ranks", shared, peaks))
     print(f"Speed-up: {alone.seconds / shared.seconds:.2f}x")
-    print(f"Sent by all ranks: {int(sum(sent)):,} bytes")
+    backend = backends_of(dist.group.WORLD)[model.device.type]
+    print(f"Sent by all ranks: {int(sum(sent)):,} bytes, over {backend}")
     kernels = ", ".join(sorted({call.backend for call in calls}))
     planned = f", planned for {arguments.cluster}" if arguments.cluster else ""
     print(f"Rank 0: {len(calls)} calls of {kernels} and {len(rounds)} rounds{planned}")
@@ -87,6 +88,10 @@ def score(model, ids: torch.Tensor, cp: sw.ContextParallel) -> Score:
         output = model(ids, labels=ids, use_cache=False)
         loss = output.loss.item()  # which waits for the device
     return Score(loss, output.logits, time.perf_counter() - start, cost.memory, record)
+
+
+def name_of(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name()
 
 
 def row(label: str, result: Score, peaks: list[float]) -> str:

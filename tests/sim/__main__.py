@@ -51,7 +51,8 @@ def main():
     given = parser.parse_args()
     launcher = [*TORCHRUN, "--nproc-per-node", str(given.ranks)] if given.ranks else []
     command = [sys.executable, *launcher, *["-m"] * given.module, given.program, *given.arguments]
-    print(f"SIMULATED {NAMES[given.sm]}s (sm{given.sm}): no GPU takes part.", file=sys.stderr)
+    gpus = f"{NAMES[given.sm]}s (sm{given.sm})"
+    print(f"SIMULATED {gpus}: no GPU takes part, so times mean nothing.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as messages:
         variables = environment(given.sm, given.gpus, messages)
         return subprocess.run(command, env=variables).returncode

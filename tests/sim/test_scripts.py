@@ -34,6 +34,12 @@ def moved_and_then_enabled():
     video, offloaded = test_pipelines.render(pipeline, call), test_pipelines.wan()[0]
     offloaded.enable_model_cpu_offload()
 
+    planned, x = build("cuda")
+    out = planned(x)
+
+    sw.enable_parallelism(planned, plan={"": {"x": sw.Split(1)}, "layers.1": sw.Gather(1)})
+    assert_close(planned(x).cpu(), out.cpu(), **CLOSE)
+
     sw.enable_parallelism(model)
     assert model.device == model.model.scale["not a buffer"].device == own_gpu()
     assert_close(model(ids).logits.cpu(), logits.cpu(), atol=1e-4, rtol=1e-4)
@@ -125,3 +131,16 @@ def ranks_that_chose_their_gpus():
 
 def test_a_choice_of_gpus_stands_and_ranks_on_one_gpu_are_told():
     assert "Duplicate GPU" not in scripts.run(ranks_that_chose_their_gpus)
+
+
+def two_ranks_that_choose_one_gpu_and_start_no_group():
+    torch.cuda.set_device(2)
+    model, x = build("cuda")
+    expected = model(x)
+    sw.enable_parallelism(model)
+    assert dist.get_backend() == "gloo" and torch.cuda.current_device() == 2
+    assert_close(model(x), expected, **CLOSE)
+
+
+def test_ranks_that_share_a_gpu_get_gloo_if_the_group_is_ours_to_start():
+    assert "travel over gloo" in scripts.run(two_ranks_that_choose_one_gpu_and_start_no_group)

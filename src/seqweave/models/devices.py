@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqweave import _torch
 from seqweave.context import ContextParallel
 from seqweave.nested import find, replace
 
@@ -41,6 +42,7 @@ def move_to_own(cp: ContextParallel, modules: Sequence[nn.Module]) -> None:
     cp._cp_group.agree(operation, error)
 
 
+@_torch.compiler.never_compiled
 def inputs_follow(model: nn.Module, inputs: Any) -> Any:
     """If the model was moved, so are the inputs that were made beside it."""
     devices = getattr(model, _MOVED, None)

@@ -13,6 +13,7 @@ from torch import nn
 from seqweave import _torch, hooks, host_copies, scope
 from seqweave.context import ContextParallel
 from seqweave.integrations import trainers
+from seqweave.models import devices
 
 _open = scope.PerThread(())  # the contexts that have a step open
 
@@ -57,4 +58,5 @@ def _in_step(
     model: nn.Module, method: Callable[..., Any], cp: ContextParallel, /, *args: Any, **kwargs: Any
 ) -> Any:
     with Step(cp):
+        args, kwargs = devices.inputs_follow(model, (args, kwargs))
         return method(*args, **kwargs)

@@ -26,6 +26,9 @@ def environment(sm, gpus, messages):
     return inherited | {
         "LD_PRELOAD": str(native),
         "PYTHONPATH": os.pathsep.join(str(each) for each in paths if each),
+        # The environment has no bytecode, and each rank would compile torch's Python anew.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(native.parent.with_name("bytecode")),
         "SIM_SM": str(sm),
         "SIM_NAME": NAMES[sm],
         "SIM_GPUS": str(gpus),

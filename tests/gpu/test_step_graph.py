@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from seqweave.ops import cuda_graphs
-from tests.gpu.cases import CLOSE, needs_cuda
+from tests.gpu.cases import CLOSE, needs_cuda, needs_hardware
 from tests.gpu.test_models import build
 
-pytestmark = [needs_cuda, pytest.mark.ranks(2)]
+pytestmark = [needs_cuda, needs_hardware, pytest.mark.ranks(2)]
 LAYERS = 8
 
 
@@ -25,7 +25,7 @@ def replays_in_a_step():
     # NCCL takes two ranks on one GPU as two hosts.
     os.environ.update(NCCL_HOSTID=f"seqweave-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
     torch.compiler.reset()
-    model, x = build(LAYERS)
+    model, x = build(layers=LAYERS)
     alone = copy.deepcopy(model)
     sw.enable_parallelism(model, sw.ContextParallel(group=dist.new_group(backend="nccl")))
     compiled, replay = torch.compile(model, mode="reduce-overhead"), torch.cuda.CUDAGraph.replay

@@ -2,10 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test test-slow test-versions lint reference demo fuzz soak gpu-check check-autoencoder
-.PHONY: bench bench-counts bench-step bench-scaling bench-sparse bench-trainers bench-render
-.PHONY: test-sim demo-sim
-.PHONY: sweep sweep-language sweep-recurrent sweep-autoencoders
+.PHONY: test lint test-slow test-sim test-versions fuzz soak sweep gpu-check
+.PHONY: demo demo-sim bench reference
 
 test: lint
 	$(BIN)/pytest -q -m "not slow"
@@ -16,23 +14,24 @@ test-slow: .venv/libraries
 	PYTHONPATH=$(CURDIR)/$< TRITON_INTERPRET=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q $(LIBRARIES)
 	$(BIN)/pytest -q -m slow --ignore $(LIBRARIES) $(ARGS)
 
-# Apart, since the hosts import bitsandbytes wherever they find it, and it asks the hub for kernels.
+# Apart, since transformers and PEFT import bitsandbytes where they find it, and it uses the network.
 .venv/libraries: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ \
 		bitsandbytes cache-dit liger-kernel torchao deepspeed einops hjson msgpack ninja py-cpuinfo
 	touch $@
 
-# The ends of the ranges in pyproject.toml. Each of these torch builds takes gigabytes.
-oldest := torch==2.11.0 transformers==5.27.0 diffusers==0.43.0
-newest := torch==2.14.1 transformers diffusers
+# Each of these torch builds takes gigabytes.
+oldest := torch==2.11.0 transformers==5.17.0 diffusers==0.40.0
+newest := torch transformers diffusers
 
 test-versions: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q -m "not slow" $(ARGS)
 	.venv-newest/bin/pytest -q -m "not slow" $(ARGS)
 
-.venv-%/ready: pyproject.toml
+.venv-%/ready: pyproject.toml $(READY)
+	$(BIN)/pip install --quiet uv
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --upgrade $($*) --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --python $(@D) --upgrade $($*) --editable ".[dev]"
 	touch $@
 
 # Simulated GPUs. They need Linux, gcc and torch's CUDA build, which takes gigabytes.
@@ -71,47 +70,18 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-bench-counts: $(READY)
-	$(BIN)/python -m benchmarks.counts
-
-bench-step: $(READY)
-	$(BIN)/python -m benchmarks.step $(ARGS)
+# One file of benchmarks/, as in `make bench-step`.
+bench-%: $(READY)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
-bench-scaling: $(READY)
-	$(BIN)/python -m benchmarks.scaling
-
-bench-trainers: $(READY)
-	$(BIN)/python -m benchmarks.trainer_memory $(ARGS)
-
-bench-sparse: $(READY)
-	$(BIN)/python -m benchmarks.sparse $(ARGS)
-
-sweep: $(READY)
-	$(BIN)/python -m tests.sweep.diffusion $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m tests.sweep.language)
-	$(if $(ARGS),,$(BIN)/python -m tests.sweep.recurrent)
-	$(if $(ARGS),,$(BIN)/python -m tests.sweep.autoencoders)
-
-sweep-autoencoders: $(READY)
-	$(BIN)/python -m tests.sweep.autoencoders $(ARGS)
-
-check-autoencoder: $(READY)
-	$(BIN)/python -m benchmarks.pretrained_autoencoder $(ARGS)
-
-bench-render: $(READY)
-	$(BIN)/python -m benchmarks.render $(ARGS)
-
-sweep-language: $(READY)
-	$(BIN)/python -m tests.sweep.language $(ARGS)
-
-sweep-recurrent: $(READY)
-	$(BIN)/python -m tests.sweep.recurrent $(ARGS)
-
 soak: $(READY)
 	$(BIN)/python -m tests.fuzz.soak $(ARGS)
+
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep.run $(ARGS)
 
 # With the Python at hand, which has the machine's own torch and kernels. It installs nothing.
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -32,6 +32,27 @@ def replace(value: Any, kind: type, change: Callable[[Any], Any], objects: bool 
     return _Replacement(kind, change, objects).visit(value)[0]
 
 
+def map_leaves(value: Any, change: Callable[[Any], Any], fields: bool = False) -> Any:
+    """`value` with everything changed that is no list, tuple or mapping, as often as it occurs.
+
+    With `fields`, a dataclass's fields that hold tensors are searched too. Its others may be
+    settings of one rank, such as its number.
+    """
+    return _EveryLeaf(change, fields).visit(value)[0]
+
+
+def leaves(value: Any, fields: bool = False) -> list[Any]:
+    """What `map_leaves` would change, in that order."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(value, note, fields)
+    return found
+
+
 def find(value: Any, kind: type, objects: bool = False) -> list[Any]:
     """Each `kind` that `replace` would change, once and in that order."""
     if objects:
@@ -64,6 +85,8 @@ def _itself(value: Any) -> Any:
 
 class _Replacement:
     """Written so that the compiler can trace it: it asks for no container's identity."""
+
+    skipped: frozenset[type] = _SCALARS
 
     def __init__(self, kind: type, change: Callable[[Any], Any], objects: bool) -> None:
         self.kind, self.change, self.searches_objects = kind, change, objects
@@ -115,7 +138,7 @@ class _Replacement:
         """Those that change."""
         found = {}
         for key, each in list(items):
-            if type(each) not in _SCALARS:
+            if type(each) not in self.skipped:
                 new, changed = self.visit(each)
                 if changed:
                     found[key] = new
@@ -128,3 +151,25 @@ class _Replacement:
             return False
         self.objects.append(value)
         return True
+
+
+class _EveryLeaf(_Replacement):
+    skipped = frozenset()
+
+    def __init__(self, change: Callable[[Any], Any], fields: bool) -> None:
+        super().__init__(_Replacement, change, objects=False)  # a kind that no value has
+        self.fields = fields
+
+    def visit(self, value: Any) -> tuple[Any, bool]:
+        if isinstance(value, (list, tuple, dict, UserDict)):
+            return super().visit(value)
+        if not (self.fields and hasattr(value, "__dataclass_fields__")):
+            new = self.change(value)
+            return new, new is not value
+        own = [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
+        own = [each for each in own if any(isinstance(x, Tensor) for x in leaves(each[1], True))]
+        if entries := self.entries(own):
+            value = copy.copy(value)
+        for name, item in entries.items():
+            object.__setattr__(value, name, item)
+        return value, bool(entries)

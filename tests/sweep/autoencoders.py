@@ -1,6 +1,5 @@
-"""Run every autoencoder class in diffusers on 3 ranks, against one process."""
+"""Every autoencoder class in diffusers, against one process."""
 
-import sys
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -10,13 +9,10 @@ import torch
 import torch.distributed as dist
 
 import seqweave as sw
-from seqweave.cli import launch
-from seqweave.cli.output import progress
 from tests import usage
-from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error, show
+from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error
 from tests.zoo import small_autoencoders
 
-RANKS = 3
 ENOUGH = 27  # classes that must match with no gather before the output
 COLUMNS = "Class", "Result", "Output error", "Gradient error", "Arithmetic", "Memory", "Gathers"
 
@@ -98,23 +94,14 @@ def compare(name, cp, prepare=None, shares=True, **changes):
     return Comparison(name, *worst.tolist(), gathers)
 
 
-def run(arguments):
-    diffusers.logging.set_verbosity_error()
-    cp = sw.ContextParallel(timeout=120)
-    names = arguments.names or sorted(
-        {*small_autoencoders.classes(), *small_autoencoders.AUTOENCODERS}
-    )
-    if unknown := sorted(set(names) - set(small_autoencoders.AUTOENCODERS)):
-        raise ValueError(f"small_autoencoders.py cannot build {', '.join(unknown)}")
-    results = [compare(name, cp) for name in progress(names, "Sweeping", cp.rank == 0)]
-    verdicts = show(results, COLUMNS)
-    matches = sum(
-        each.verdict == "matches" and each.name.startswith("Autoencoder") for each in results
-    )
-    return int("WRONG" in verdicts or (not arguments.names and matches < ENOUGH))
+def classes():
+    return sorted({*small_autoencoders.classes(), *small_autoencoders.AUTOENCODERS})
 
 
-if __name__ == "__main__":
-    parser = launch.Parser(prog="make sweep-autoencoders", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
-    sys.exit(launch.on_ranks(run, parser.parse_args(), RANKS))
+def run(name, cp, arguments):
+    return compare(name, cp)
+
+
+def fall_short(results):
+    matching = [each.name for each in results if each.verdict == "matches"]
+    return sum(name.startswith("Autoencoder") for name in matching) < ENOUGH

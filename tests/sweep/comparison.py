@@ -1,4 +1,4 @@
-"""What the sweeps share: a parallel model against one process, and the table of results."""
+"""What the sweep's families share: a parallel model against one process."""
 
 import re
 import warnings
@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import seqweave as sw
-from seqweave.cli.output import print_table
 
 TOLERANCE = 1e-4  # of the largest value
 
@@ -61,19 +60,3 @@ def against_one_process(model, step, cp):
 
 def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
-
-
-def chosen(names, known):
-    """The classes that the command line names, or all."""
-    if unknown := sorted(set(names) - set(known)):
-        raise ValueError(f"this sweep has no class {', '.join(unknown)}")
-    return names or list(known)
-
-
-def show(results, columns):
-    """Prints the table on the first rank, and gives the verdicts."""
-    verdicts = [each.verdict for each in results]
-    if dist.get_rank() == 0:
-        counts = "; ".join(f"{verdicts.count(each)} {each}" for each in sorted(set(verdicts)))
-        print_table(counts, columns, [each.cells() for each in results])
-    return verdicts

@@ -1,13 +1,10 @@
-"""Run every transformer class in diffusers on 3 ranks, against one process."""
+"""Every transformer class in diffusers, against one process."""
 
 import contextlib
 import re
-import sys
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
-import diffusers
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,13 +13,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 import seqweave as sw
-from seqweave.cli import launch
-from seqweave.cli.output import progress
 from seqweave.models.blocks import find_blocks
-from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error, show
+from tests.sweep.comparison import TOLERANCE, gathers_in, largest_error
 from tests.zoo import small_models
 
-RANKS = 3
 BFLOAT16_TOLERANCE = 2**-7  # a few float32 models round to bfloat16 inside
 ENOUGH = 73  # classes that must match with each rank under half of the work
 # They call FlexAttention, which has no backward on a CPU.
@@ -140,30 +134,13 @@ def compare(name, cp, compiled=None):
     return Result(name, *worst.tolist(), gathers, whole.saw_bfloat16)
 
 
-def markdown(results):
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *(each.cells() for each in results)]
-    escaped = ([re.sub(r"([_*|<`])", r"\\\1", cell) for cell in row] for row in rows)
-    return "".join(f"| {' | '.join(row)} |\n" for row in escaped)
+def classes():
+    return small_models.classes()
 
 
-def run(arguments):
-    diffusers.logging.set_verbosity_error()
-    cp = sw.ContextParallel(timeout=120)
-    names = arguments.names or small_models.classes()
-    if unknown := sorted(set(names) - set(small_models.MODELS)):
-        raise ValueError(f"small_models.py cannot build {', '.join(unknown)}")
-    results = [
-        compare(name, cp, arguments.compile) for name in progress(names, "Sweeping", cp.rank == 0)
-    ]
-    verdicts = show(results, COLUMNS)
-    if cp.rank == 0 and arguments.markdown:
-        arguments.markdown.write_text(markdown(results))
-    return int("WRONG" in verdicts or (not arguments.names and verdicts.count("matches") < ENOUGH))
+def run(name, cp, arguments):
+    return compare(name, cp, arguments.compile)
 
 
-if __name__ == "__main__":
-    parser = launch.Parser(prog="make sweep", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
-    parser.add_argument("--compile", choices=["whole", "blocks"], help="counts no work")
-    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the table there too")
-    sys.exit(launch.on_ranks(run, parser.parse_args(), RANKS))
+def fall_short(results):
+    return sum(each.verdict == "matches" for each in results) < ENOUGH

@@ -1,22 +1,16 @@
-"""Run every causal and vision-language class of transformers on 3 ranks, against one process."""
+"""Every causal and vision-language class of transformers, against one process."""
 
 import re
-import sys
 from functools import partial
 from typing import NamedTuple
 
 import torch
-import transformers
 
-import seqweave as sw
-from seqweave.cli import launch
-from seqweave.cli.output import progress
 from seqweave.models.costs import FlopCount, StepCost, peak_memory
-from tests.sweep.comparison import TOLERANCE, against_one_process, brief, chosen, show
+from tests.sweep.comparison import TOLERANCE, against_one_process, brief
 from tests.zoo import small_language_models
 
-RANKS = 3
-MOST_ARITHMETIC, MOST_MEMORY = 1.35 / RANKS, 1.5 / RANKS
+MOST_ARITHMETIC, MOST_MEMORY = 1.35, 1.5  # times an even share
 ENOUGH = 0.9  # of the classes that mix tokens by attention alone
 COLUMNS = "Class", "Result", "Input", "Error", "Arithmetic", "Training", "Evaluation", "Notes"
 # Names of the parameters and buffers of convolutions, recurrences and n-gram tables.
@@ -76,7 +70,7 @@ def _measured(name, model, inputs, cp):
         found = against_one_process(model, partial(steps, inputs, cp), cp)
     except Exception as error:
         return Result(name, "FAILED", brief(error))
-    arithmetic, *memory = found.shares
+    arithmetic, *memory = (cp.size * share for share in found.shares)
     verdict = "lean" if arithmetic <= MOST_ARITHMETIC and max(memory) <= MOST_MEMORY else "right"
     if _mixes_otherwise(model):
         verdict += ", not only attention"
@@ -92,26 +86,14 @@ def _mixes_otherwise(model):
     return any(_OTHER_MIXING.search(name) for name in names if not _ENCODERS.search(name))
 
 
-def run(arguments):
-    transformers.logging.set_verbosity_error()
-    cp = sw.ContextParallel(timeout=120)
-    names = chosen(arguments.names, small_language_models.classes())
-    sizes = arguments.tokens, arguments.vocabulary
-    results = [compare(name, cp, *sizes) for name in progress(names, "Sweeping", cp.rank == 0)]
-    verdicts = show(results, COLUMNS)
-    lean, right = verdicts.count("lean"), verdicts.count("right")
-    few = not arguments.names and lean < ENOUGH * (lean + right)
-    return int("WRONG" in verdicts or "FAILED" in verdicts or few)
+def classes():
+    return list(small_language_models.classes())
 
 
-if __name__ == "__main__":
-    parser = launch.Parser(prog="make sweep-language", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
-    parser.add_argument("--tokens", type=launch.positive, default=768, help="(%(default)s)")
-    parser.add_argument(
-        "--vocabulary",
-        type=launch.positive,
-        default=small_language_models.VOCABULARY,
-        help="(%(default)s, which is also the least)",
-    )
-    sys.exit(launch.on_ranks(run, parser.parse_args(), RANKS))
+def run(name, cp, arguments):
+    return compare(name, cp, arguments.tokens or 768, arguments.vocabulary)
+
+
+def fall_short(results):
+    verdicts = [each.verdict for each in results]
+    return verdicts.count("lean") < ENOUGH * (verdicts.count("lean") + verdicts.count("right"))

@@ -1,8 +1,6 @@
-"""Run every class of transformers that has a recurrence or a short convolution, on 3 ranks."""
+"""Every class of transformers that has a recurrence or a short convolution."""
 
-import os
 import re
-import sys
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +9,8 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-import seqweave as sw
-from seqweave.cli import launch
-from seqweave.cli.output import progress
 from seqweave.models import costs
-from tests.sweep.comparison import TOLERANCE, against_one_process, brief, chosen, show
+from tests.sweep.comparison import TOLERANCE, against_one_process, brief
 from tests.zoo import small_language_models
 
 MOST_ARITHMETIC, MOST_MEMORY = 1.6, 1.8  # times an even share
@@ -132,23 +127,9 @@ def compare(name, cp, length):
     return Comparison(name, verdict, gathers, (found.error, arithmetic, memory, found.costs[2]))
 
 
-def run(arguments):
-    transformers.logging.set_verbosity_error()
-    cp = sw.ContextParallel(timeout=300)
-    names = progress(chosen(arguments.names, classes()), "Sweeping", cp.rank == 0)
-    results = [compare(name, cp, arguments.tokens) for name in names]
-    verdicts = show(results, COLUMNS)
-    heavy = any(each.name in LEAN and each.verdict != "lean" for each in results)
-    return int("WRONG" in verdicts or "FAILED" in verdicts or heavy)
+def run(name, cp, arguments):
+    return compare(name, cp, arguments.tokens or 1536)
 
 
-if __name__ == "__main__":
-    parser = launch.Parser(prog="make sweep-recurrent", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
-    parser.add_argument("--tokens", type=launch.positive, default=1536, help="(%(default)s)")
-    parser.add_argument("--ranks", type=launch.positive, default=3, help="(%(default)s)")
-    arguments = parser.parse_args()
-    # The backward of transformers' Mamba 1 frees a large block for each token. The profiler's
-    # events would pin those in glibc's heap, and a process would grow to many GiB.
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**18))
-    sys.exit(launch.on_ranks(run, arguments, arguments.ranks))
+def fall_short(results):
+    return any(each.name in LEAN and each.verdict != "lean" for each in results)

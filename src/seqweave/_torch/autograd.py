@@ -9,32 +9,37 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
-functorch_transforms_active = torch._C._are_functorch_transforms_active
-current_functorch_transform = retrieve_current_functorch_interpreter
-unwrap_for_grad = torch._C._functorch._unwrap_for_grad
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
+from seqweave._torch.names import place, private
+
+functorch_transforms_active = private("torch:_C._are_functorch_transforms_active", lambda: False)
+current_functorch_transform = private(
+    "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter"
+)
+unwrap_for_grad = private("torch:_C._functorch._unwrap_for_grad")
+forward_grad_enabled = private("torch:_C._is_fwd_grad_enabled")
 
 _BEFORE_MODES = "Conjugate", "Negative", "ZeroTensor", "ADInplaceOrView", "PythonTLSSnapshot"
 
 # Where each transform of `torch.func` takes its function, then its tensors. The others use these.
 FUNC_TRANSFORMS = {
-    "vmap": (torch._functorch.apis, "vmap_impl"),
-    "grad": (torch._functorch.eager_transforms, "grad_and_value_impl"),
-    "vjp": (torch._functorch.eager_transforms, "_vjp_with_argnums"),
-    "jvp": (torch._functorch.eager_transforms, "_jvp_with_argnums"),
+    "vmap": place("torch._functorch.apis:vmap_impl"),
+    "grad": place("torch._functorch.eager_transforms:grad_and_value_impl"),
+    "vjp": place("torch._functorch.eager_transforms:_vjp_with_argnums"),
+    "jvp": place("torch._functorch.eager_transforms:_jvp_with_argnums"),
 }
 
 # `Function.apply` ends in this class's `apply`, even where a caller has kept the bound method,
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+SingleLevelFunction = private("torch.autograd.function:_SingleLevelFunction")
 # unless `apply` is that method's C++ itself, as from torch 2.14.
 APPLY_IS_BUILT_IN = not inspect.ismethod(torch.autograd.Function.apply)
 
 # Whether the running backward adds to every `.grad`, unlike that of `autograd.grad`.
-accumulates = torch.autograd._is_checkpoint_valid
-backward_number = torch._C._current_graph_task_id
-next_sequence_number = torch._C._autograd._get_sequence_nr
+accumulates = private("torch.autograd:_is_checkpoint_valid", lambda: False)
+backward_number = private("torch:_C._current_graph_task_id")
+next_sequence_number = private("torch:_C._autograd._get_sequence_nr")
+_queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback")
+_top_saved_tensors_hooks = private("torch:_C._autograd._top_saved_tensors_default_hooks")
 
 # The nodes of views and casts, which pass a gradient on as it is.
 VIEW_NODES = frozenset(
@@ -46,31 +51,27 @@ VIEW_NODES = frozenset(
 ) | {f"SqueezeBackward{n}" for n in range(3)}
 
 
-def builtin_apply(function: type) -> Callable[..., Any]:
+def builtin_apply(function: Any) -> Callable[..., Any]:
     """A `Function`'s `apply`, past all Python that wraps it."""
-    return super(SingleLevelFunction, function).apply  # type: ignore[misc]
+    return super(SingleLevelFunction, function).apply if SingleLevelFunction else function.apply
 
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
-    return tensor._backward_hooks or {}
-
-
 def any_gradient_hooks(tensors: Iterable[torch.Tensor]) -> bool:
     return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in tensors)
 
 
-def checkpoint_start() -> tuple[str, bool]:
-    """The name of the function that starts a non-reentrant checkpoint.
+def checkpoint_start() -> tuple[tuple[Any, str] | None, bool]:
+    """The place of the function that starts a non-reentrant checkpoint.
 
     It takes the body, and then its arguments: as one tuple if the flag is set, or else last.
     """
-    name = "_checkpoint_without_reentrant_generator"
-    as_tuple = hasattr(torch.utils.checkpoint, f"{name}_impl")
-    return f"{name}_impl" if as_tuple else name, as_tuple
+    newer = place("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl")
+    older = place("torch.utils.checkpoint:_checkpoint_without_reentrant_generator")
+    return newer or older, newer is not None
 
 
 def saves_checkpoint_inputs(function: type) -> bool:
@@ -84,7 +85,7 @@ def in_function_forward() -> bool:
 
 
 def forward_ad_level() -> int:
-    return torch.autograd.forward_ad._current_level
+    return getattr(torch.autograd.forward_ad, "_current_level", 0)
 
 
 def selective_checkpoint_mode() -> type | None:
@@ -98,7 +99,7 @@ def vmap_allowed() -> Any:
     with contextlib.ExitStack() as guards:
         for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
             key = getattr(torch.DispatchKey, f"FuncTorch{name}")
-            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            guards.enter_context(private("torch:_C._SetExcludeDispatchKeyGuard")(key, False))
         yield
 
 
@@ -108,13 +109,11 @@ def recording() -> Any:
 
     That runs below autograd, and under a dispatch mode also below every key that comes before it.
     """
-    keys = torch._C._dispatch_tls_local_exclude_set()
+    keys = private("torch:_C._dispatch_tls_local_exclude_set")()
     for name in _BEFORE_MODES:
         keys = keys.remove(getattr(torch.DispatchKey, name))
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys),
-        torch.inference_mode(False),
-    ):
+    included = private("torch:_C._dispatch_tls_local_include_set")()
+    with private("torch:_C._ForceDispatchKeyGuard")(included, keys), torch.inference_mode(False):
         yield
 
 
@@ -125,10 +124,10 @@ def in_backward() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward is complete. If that raises, it is dropped."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _queue_callback(callback)
 
 
 def saved_tensors_pack_hook() -> Callable[..., Any] | None:
     """The pack hook of the innermost `saved_tensors_hooks`."""
-    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)
+    pack, _ = _top_saved_tensors_hooks(True) or (None, None)
     return pack

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, fx
+
+from seqweave._torch.names import place, private
 
 _Function = TypeVar("_Function")
 
-FunctionalTensorMode = torch._subclasses.functional_tensor.FunctionalTensorMode
-
-detect_fake_mode = torch._guards.detect_fake_mode
+FunctionalTensorMode = private("torch._subclasses.functional_tensor:FunctionalTensorMode")
+detect_fake_mode = private("torch._guards:detect_fake_mode")
+_thread = private("torch._guards:_TLS", None)
+_actions = private("torch:_C._dynamo.eval_frame._FrameAction")
+_strategy = private("torch:_C._dynamo.eval_frame._FrameExecStrategy")
+_set_strategy = private("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 
 
 def assume_constant_result(function: _Function) -> _Function:
@@ -37,38 +40,32 @@ def never_compiled(function: _Function, callees: bool = True) -> _Function:
     Unlike `torch.compiler.disable`, it costs nothing per call and breaks no graph. Without
     `callees`, the functions that it calls are compiled as usual.
     """
-    frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if callees else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)  # type: ignore[attr-defined]
+    if _actions and _strategy and _set_strategy:
+        strategy = _strategy(_actions.SKIP, _actions.SKIP if callees else _actions.DEFAULT)
+        _set_strategy(function.__code__, strategy)  # type: ignore[attr-defined]
     return function
 
 
 def is_inspecting() -> bool:
     """Whether the compiler is at work on this thread."""
-    return getattr(torch._guards._TLS, "compile_context", None) is not None
+    return getattr(_thread, "compile_context", None) is not None
 
 
 def is_finding_shapes() -> bool:
     """Whether the tracer is running a node on fake tensors."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    return utils is not None and utils.get_current_node() is not None
+    return is_inspecting() and private("torch._dynamo.utils:get_current_node")() is not None
 
 
 def break_graph(reason: str) -> NoReturn:
     """From a node that the tracer is running."""
-    torch._dynamo.exc.unimplemented(
+    raise private("torch._dynamo.exc:unimplemented")(
         gb_type="seqweave", context="", explanation=reason, hints=[], skip_frame=False
     )
 
 
-def is_allowed_in_graph(function: Callable[..., Any]) -> bool:
-    return torch._dynamo.trace_rules.is_callable_allowed(function)
-
-
-def disallow_in_graph(function: Callable[..., Any]) -> None:
-    """Undo `allow_in_graph`."""
-    torch._dynamo.trace_rules._allowed_callable_ids.remove(id(function))
+def allowed_in_graph() -> Any:
+    """The ids of the functions that `allow_in_graph` has been given."""
+    return private("torch._dynamo.trace_rules:_allowed_callable_ids", None)
 
 
 def fake(node: fx.Node) -> Any:
@@ -76,9 +73,9 @@ def fake(node: fx.Node) -> Any:
     return node.meta["example_value"]
 
 
-def output_graph() -> type:
-    """Its `call_user_compiler` hands each traced graph to its `compiler_fn`."""
-    return importlib.import_module("torch._dynamo.output_graph").OutputGraph
+def call_of_backend() -> tuple[Any, str] | None:
+    """The place of the method that hands each traced graph to its object's `compiler_fn`."""
+    return place("torch._dynamo.output_graph:OutputGraph.call_user_compiler")
 
 
 def describe_input(node: fx.Node, example: Any, original: fx.Node | None) -> None:
@@ -90,7 +87,7 @@ def describe_input(node: fx.Node, example: Any, original: fx.Node | None) -> Non
 def is_drawn(node: fx.Node) -> bool:
     """Whether an input comes from Python's generator, which is called before the graph begins."""
     source = getattr(node, "_dynamo_source", None)
-    return isinstance(source, torch._dynamo.source.RandomValueSource)
+    return isinstance(source, private("torch._dynamo.source:RandomValueSource"))
 
 
 def inherit_sources(new: fx.GraphModule, old: fx.GraphModule) -> None:

@@ -7,20 +7,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from seqweave._torch.names import place, private
 
 # DDP looks for unused parameters from the tensors that this function finds in a model's output.
-FIND_TENSORS = distributed, "_find_tensors"
+FIND_TENSORS = place("torch.nn.parallel.distributed:_find_tensors")
+_DDPSink = private("torch.nn.parallel.distributed:_DDPSink")
+_active_ddp = private(
+    "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", lambda: None
+)
 
 
 def running_ddp() -> DistributedDataParallel | None:
     """The one whose forward is running, unless a hook of the user's has replaced its average."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    return None if ddp is None or ddp._comm_hooks else ddp
+    ddp = _active_ddp()
+    return None if ddp is None or getattr(ddp, "_comm_hooks", True) else ddp
 
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[Any]:
-    return ddp._module_parameters
+    return getattr(ddp, "_module_parameters", [])
 
 
 def fsdp_parameters() -> Iterator[tuple[Tensor, Any]]:
@@ -38,4 +44,4 @@ def fsdp_parameters() -> Iterator[tuple[Tensor, Any]]:
 def passes_through(function: type) -> bool:
     """Whether it is DDP's or FSDP2's own `Function`, which returns its last arguments unchanged."""
     fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
-    return function in (distributed._DDPSink, getattr(fsdp, "RegisterPostBackwardFunction", None))
+    return function in (_DDPSink, getattr(fsdp, "RegisterPostBackwardFunction", None))

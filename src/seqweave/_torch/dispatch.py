@@ -2,51 +2,69 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
+
+from seqweave._torch.names import private
 
 # Private members of a tensor that describe it, and those that describe its memory or history.
 TENSOR_FORM = "_base _is_view _is_zerotensor"
 TENSOR_HISTORY = "_version _backward_hooks"
-make_wrapper: Any = Tensor._make_wrapper_subclass
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-_TRACING = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
+make_wrapper = private("torch:Tensor._make_wrapper_subclass")
+no_torch_function = private("torch:_C._disabled_torch_function_impl")
+_TRACING = (
+    private("torch._subclasses:FakeTensor"),
+    private("torch._subclasses.functional_tensor:FunctionalTensor"),
+)
 
-HigherOrderOperator = torch._ops.HigherOrderOperator
-DisableTorchFunction = torch._C.DisableTorchFunction
-DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-_OPS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
-without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
-TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-any_autocast_enabled = torch._C._is_any_autocast_enabled
-function_modes = _get_current_function_mode_stack
-assert_async = torch._assert_async
-check = torch._check
+HigherOrderOperator = private("torch._ops:HigherOrderOperator")
+DisableTorchFunction = private("torch:_C.DisableTorchFunction")
+DisableTorchFunctionSubclass = private("torch:_C.DisableTorchFunctionSubclass")
+_OPS = private("torch._ops:OpOverload"), private("torch._ops:OpOverloadPacket")
+without_dispatch_modes = private(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+any_autocast_enabled = private("torch:_C._is_any_autocast_enabled", lambda: True)
+function_modes = private("torch.overrides:_get_current_function_mode_stack")
+assert_async = private("torch:_assert_async")
+check = private("torch:_check")
 
-
-below_autograd = torch._C._AutoDispatchBelowAutograd
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+below_autograd = private("torch:_C._AutoDispatchBelowAutograd", torch.no_grad)
+# Without one of these, an op's body is never called directly.
+is_legacy_batched = private("torch:_C._functorch.is_legacy_batchedtensor", lambda _: True)
+_dispatch_modes = private("torch:_C._len_torch_dispatch_stack", lambda: 1)
+_is_key_included = private("torch:_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
+_transforms_active = private("torch:_C._are_functorch_transforms_active", lambda: True)
+_is_tracing = private("torch:_C._is_tracing", lambda: True)
 
 
 def is_observed() -> bool:
     """Whether a dispatch mode, a tracer, a transform or the profiler is to see each operator."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
+        _dispatch_modes()
+        or _is_key_included(torch.DispatchKey.PreDispatch)
+        or _transforms_active()
+        or _is_tracing()
+        or is_profiling()
+        or not DisableTorchFunction
     )
 
 
-def register_ordered_effect(library: torch.library.Library, name: str) -> None:
-    library._register_effectful_op(name, torch.library.EffectType.ORDERED)
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
+def register_ordered_effect(library: torch.library.Library, name: str) -> bool:
+    """Whether it could."""
+    if register := private("torch.library:Library._register_effectful_op"):
+        register(library, name, torch.library.EffectType.ORDERED)
+    return bool(register)
 
 
 def version(tensor: Tensor) -> int:
@@ -94,4 +112,4 @@ def is_functional(op: Any) -> bool:
 
 
 def to_copy() -> Any:
-    return torch.ops.aten._to_copy.default
+    return private("torch:ops.aten._to_copy.default")

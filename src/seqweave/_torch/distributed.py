@@ -8,8 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
+
+from seqweave._torch.names import place, private
 
 
 def all_gather_into(group: Any, output: Tensor, tensor: Tensor) -> Any:
@@ -46,7 +47,7 @@ def new_nccl_group(store: Any, rank: int, size: int, device: torch.device, like:
 
 def before_destroying_the_world(callback: Callable[[], None]) -> None:
     """Have `destroy_process_group()` call this first, if torch has a place for that."""
-    world = getattr(torch.distributed.distributed_c10d, "_world", None)
+    world = private("torch.distributed.distributed_c10d:_world", None)
     getattr(world, "comms", []).append(SimpleNamespace(finalize=callback))
 
 
@@ -58,5 +59,7 @@ def flattened_mesh(mesh: Any) -> Any:
     return mesh._flatten()
 
 
-def profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+def start_of_every_collective() -> tuple[Any, str]:
+    """The place of a function that each of them, and `get_world_size`, first calls on its group."""
+    path = "torch.distributed.distributed_c10d:_rank_not_in_group"
+    return place(path) or private(path).refuse()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
+
+from seqweave._torch.names import private
 
 MODULE_CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
 # The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
@@ -35,7 +36,7 @@ def unsaved_buffers(module: Any) -> set[str]:
 
 def with_parameters(module: Any, parameters: dict[str, Any]) -> Any:
     """A context in which the module has these in place of its own."""
-    return torch.nn.utils.stateless._reparametrize_module(module, parameters)
+    return private("torch.nn.utils.stateless:_reparametrize_module")(module, parameters)
 
 
 def module_hooks(module: Any) -> tuple[Any, Any, Any, Any]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from seqweave.context import ContextParallel
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
+from seqweave.nested import leaves, map_leaves
 from seqweave.ops.same import same_op
 from seqweave.sharded import gradients
 from seqweave.sharded.tensor import Wrapper
@@ -79,7 +78,8 @@ def broadcast(cp: ContextParallel, value: Any) -> Any:
             firsts.append(first)
         else:
             firsts.append(_standing_for(tensor, first))
-    return _with_leaves(value, iter(firsts))
+    new = iter(firsts)
+    return map_leaves(value, lambda each: next(new) if _travels(each) else each, fields=True)
 
 
 def _standing_for(own: Tensor, first: Tensor) -> Tensor:
@@ -95,27 +95,6 @@ def _standing_for(own: Tensor, first: Tensor) -> Tensor:
 def _from_first(cp: ContextParallel, tensor: Tensor) -> Tensor:
     layout = Layout.from_sizes([1] + [0] * (cp.size - 1))
     return cp.unshard(tensor[None][: layout.sizes[cp.rank]], layout, dim=0)[0]
-
-
-def _with_leaves(value: Any, new: Iterator[Any]) -> Any:
-    if isinstance(value, (list, tuple)):
-        items = [_with_leaves(each, new) for each in value]
-        same = all(map(operator.is_, items, value))
-        return value if same else getattr(value, "_make", type(value))(items)
-    assign: Any
-    if isinstance(value, Mapping):
-        old, assign = dict(value), operator.setitem
-    elif hasattr(value, "__dataclass_fields__"):
-        old, assign = _fields_with_tensors(value), object.__setattr__
-    else:
-        return next(new) if _travels(value) else value
-    changed = {
-        key: own for key, each in old.items() if (own := _with_leaves(each, new)) is not each
-    }
-    value = copy.copy(value) if changed else value
-    for key, each in changed.items():
-        assign(value, key, each)
-    return value
 
 
 def _travels(value: Any) -> bool:
@@ -134,26 +113,6 @@ def _as_tensor(number: float) -> Tensor:
 def _is_shard(value: Any) -> bool:
     """Another parallel model's output, or a stand-in for a tensor, which holds no whole data."""
     return isinstance(value, Wrapper)
-
-
-def leaves(value: Any, fields: bool = False) -> list[Any]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif fields and hasattr(value, "__dataclass_fields__"):
-        value = list(_fields_with_tensors(value).values())
-    if isinstance(value, (list, tuple)):
-        return [leaf for each in value for leaf in leaves(each, fields)]
-    return [value]
-
-
-def _fields_with_tensors(value: Any) -> dict[str, Any]:
-    """Of a dataclass. Its other fields may be settings of one rank, such as its number."""
-    fields = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
-    return {
-        name: each
-        for name, each in fields.items()
-        if any(isinstance(leaf, Tensor) for leaf in leaves(each, fields=True))
-    }
 
 
 def positional_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:

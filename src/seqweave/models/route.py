@@ -23,7 +23,7 @@ from seqweave.models import devices, generators, inputs
 from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.opening import Opening
 from seqweave.models.steps import Step
-from seqweave.nested import replace
+from seqweave.nested import leaves, replace
 from seqweave.sharded import call, entrances, graph_pass
 from seqweave.sharded.averaging import by_running_ddp
 from seqweave.sharded.sharding import Ranks
@@ -116,10 +116,10 @@ class ShardedRoute:
         """The arguments to run with, and the random states to give back afterwards."""
         given = inputs.by_name(names, args, kwargs)
         if not self.broadcast_inputs:
-            return args, kwargs, self.opening.begin(given, inputs.leaves(given))
-        self.opening.begin({}, inputs.leaves(given))  # and the ranks keep the first one's states
+            return args, kwargs, self.opening.begin(given, leaves(given))
+        self.opening.begin({}, leaves(given))  # and the ranks keep the first one's states
         if not self.cp.check and not is_dynamo_compiling():
-            generators.Generators(inputs.leaves(given)).adopt_first(self.cp._cp_group)
+            generators.Generators(leaves(given)).adopt_first(self.cp._cp_group)
         args, kwargs = inputs.broadcast(self.cp, (args, kwargs))
         return args, kwargs, []
 

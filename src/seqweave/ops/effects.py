@@ -25,19 +25,22 @@ def mark_communicating(op: CustomOpDef, in_checkpoint: _Change = tuple) -> None:
 
 
 def define_communicating(name: str, schema: str, body: Callable[..., Any], fake: Any) -> Any:
-    """An op with no gradient. It spares each call the Python layers of a `custom_op`."""
+    """An op with no gradient, which spares each call the Python layers of a `custom_op`.
+
+    None if this version of torch cannot keep its order.
+    """
     torch.library.define(name, schema, lib=_library)
     torch.library.impl(name, "default", _torch.compiler.never_compiled(body), lib=_library)
     torch.library.register_fake(name, fake, lib=_library)
-    _torch.dispatch.register_ordered_effect(_library, name)
+    if not _torch.dispatch.register_ordered_effect(_library, name):
+        return None
     _register_modes(name, tuple)
     return getattr(torch.ops.seqweave, name.removeprefix("seqweave::")).default
 
 
 def _register_modes(op: CustomOpDef | str, change: _Change) -> None:
-    torch.library.register_torch_dispatch(
-        op, _torch.compiler.FunctionalTensorMode, partial(_when_compiled, change)
-    )
+    if mode := _torch.compiler.FunctionalTensorMode:
+        torch.library.register_torch_dispatch(op, mode, partial(_when_compiled, change))
     if mode := _torch.autograd.selective_checkpoint_mode():
         torch.library.register_torch_dispatch(op, mode, partial(_save_when_compiled, change))
 

@@ -40,6 +40,8 @@ def sharding_of(ranks: str, layout: Any, dim: int) -> Sharding:
 @marker(_same_shape)
 def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = False) -> Tensor:
     """A sharded tensor that stands for this one, writes and all."""
+    if torch.compiler.is_dynamo_compiling():  # which reads a marker only if there is no graph pass
+        raise ValueError("this version of torch has moved what seqweave needs to compile a model")
     if isinstance(tensor, Lazy) or (isinstance(tensor, Sharded) and not rebalance):
         return tensor
     if isinstance(tensor, Sharded) and not _is_lopsided(tensor, dim):

@@ -45,8 +45,9 @@ def ranks_named(name: str) -> Ranks:
 
 
 def install() -> None:
-    owner = _torch.compiler.output_graph()
-    original = owner.call_user_compiler  # type: ignore[attr-defined]
+    if (found := _torch.compiler.call_of_backend()) is None:
+        return
+    original = getattr(*found)
 
     def call_user_compiler(self: Any, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         backend = self.compiler_fn
@@ -58,17 +59,19 @@ def install() -> None:
         finally:
             self.compiler_fn = backend
 
-    patches.patch(owner, "call_user_compiler", call_user_compiler)
+    patches.patch(*found, call_user_compiler)
     for name, member in traced.PROTOCOL.items():
         patches.patch(Wrapper, name, member)
 
 
 def admit_markers() -> None:
     """For each model, since an integration's exist only once it is imported."""
-    for each in markers.MARKERS:
-        if not _torch.compiler.is_allowed_in_graph(each):
+    allowed = _torch.compiler.allowed_in_graph()
+    for each in markers.MARKERS if _torch.compiler.call_of_backend() else ():
+        if allowed is None or id(each) not in allowed:
             torch.compiler.allow_in_graph(each)
-            patches.on_release(_torch.compiler.disallow_in_graph, each)
+            if allowed is not None:
+                patches.on_release(allowed.remove, id(each))
 
 
 def _compile(backend: Callable[..., Any], graph: fx.GraphModule, inputs: list[Any]) -> Any:

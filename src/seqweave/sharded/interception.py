@@ -25,18 +25,22 @@ from seqweave.sharded.tensor import Sharded, Spec, Wrapper, from_local, to_local
 
 
 def patch_torch() -> None:
-    patches.patch(_torch.autograd.SingleLevelFunction, "apply", classmethod(_apply))
-    if _torch.autograd.APPLY_IS_BUILT_IN:
-        patches.patch(torch.autograd.Function, "apply")  # so that it inherits ours
-    name, as_tuple = _torch.autograd.checkpoint_start()
-    patches.patch(checkpoint, name, functools.partial(_start, getattr(checkpoint, name), as_tuple))
+    """Where a name has moved, its calls meet a tensor with no storage, and are right or raise."""
+    if base := _torch.autograd.SingleLevelFunction:
+        patches.patch(base, "apply", classmethod(_apply))
+        if _torch.autograd.APPLY_IS_BUILT_IN:
+            patches.patch(torch.autograd.Function, "apply")  # so that it inherits ours
+    start, as_tuple = _torch.autograd.checkpoint_start()
+    if start:
+        patches.patch(*start, functools.partial(_start, getattr(*start), as_tuple))
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.patch(kind, "__call__", functools.partialmethod(_scripted, kind.__call__))
-    for name, (module, attribute) in _torch.autograd.FUNC_TRANSFORMS.items():
-        patches.patch(module, attribute, _gathering(getattr(module, attribute), name))
-    module, name = _torch.data_parallel.FIND_TENSORS
-    search = getattr(module, name)
-    patches.patch(module, name, lambda output: map(_with_history, search(output)))
+    for name, transform in _torch.autograd.FUNC_TRANSFORMS.items():
+        if transform:
+            patches.patch(*transform, _gathering(getattr(*transform), name))
+    if found := _torch.data_parallel.FIND_TENSORS:
+        search = getattr(*found)
+        patches.patch(*found, lambda output: map(_with_history, search(output)))
     graph_pass.install()
 
 

@@ -94,10 +94,14 @@ def test_an_accelerator_in_the_wrong_state():
             sw.enable_parallelism(accelerate.Accelerator(cpu=True))
 
 
+def helper(tensor, total=dist.all_reduce):
+    total(tensor)
+
+
 class Summing(transformers.Trainer):
     def compute_loss(self, *args, **kwargs):
         loss = super().compute_loss(*args, **kwargs)
-        dist.all_reduce(loss.detach().clone())
+        helper(loss.detach().clone())
         return loss
 
 
@@ -120,8 +124,10 @@ def test_trainers_that_were_not_tested(tmp_path):
         parts = language_model(), args, collate, samples(2)
         with pytest.raises(ValueError, match=r"not been tested with .*\.DistillationTrainer"):
             sw.enable_parallelism(Student(*parts))
+        sw.enable_parallelism(trainer := Summing(*parts))
         with pytest.raises(ValueError, match=r"Summing\.compute_loss calls all_reduce"):
-            sw.enable_parallelism(Summing(*parts))
+            trainer.train()
+        sw.disable_parallelism(trainer)
         trainer = Gathering(*parts)
         sw.enable_parallelism(trainer)
         trainer.train()

@@ -16,6 +16,7 @@ from seqweave.context import ContextParallel
 from seqweave.integrations.diffusers import spatial
 from seqweave.models import generators, inputs
 from seqweave.models.steps import Step
+from seqweave.nested import leaves
 
 _DENOISERS = "transformer", "unet", "controlnet"  # parts of their names
 _ORIGINAL = "_seqweave_class"
@@ -83,12 +84,10 @@ def broadcast_calls(pipeline: Any, cp: ContextParallel) -> None:
     @functools.wraps(kind.__call__)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        own = {
-            key: each for key, each in given.items() if not all(map(_is_data, inputs.leaves(each)))
-        }
+        own = {key: each for key, each in given.items() if not all(map(_is_data, leaves(each)))}
         with Step(cp):
             given = {**_from_first(cp, {key: given[key] for key in given if key not in own}), **own}
-            generators.Generators(inputs.leaves(own)).adopt_first(cp._cp_group)
+            generators.Generators(leaves(own)).adopt_first(cp._cp_group)
         args = tuple(given.pop(key) for key in sorted(key for key in given if isinstance(key, int)))
         return kind.__call__(self, *args, **given)
 

@@ -2,7 +2,6 @@
 
 They take each process for a data-parallel replica. Here a replica is a context group, so they are
 shown a world of groups: its ranks read one batch, and count as one wherever processes are counted.
-Gradients need no help, since each rank's loss is the whole one and DDP and FSDP average them.
 """
 
 from __future__ import annotations
@@ -50,13 +49,19 @@ def install(target: Any, cp: Any, enable: partial[None], disable: Callable[[Any]
         )
     if enable.keywords["sharded_inputs"]:
         raise ValueError("a data loader gives whole sequences, so sharded_inputs=True cannot apply")
-    host = trainer if _is_trainer(target) else accelerator
+    integration = trainer if _is_trainer(target) else accelerator
     if enable.keywords["plan"] is None:
         # A trainer's loss uses the outputs alike on all ranks, so the logits can stay sharded.
-        lean = host is trainer or enable.keywords["sharded_outputs"]
-        enable = partial(accelerator.shard_if_layered, enable, sharded_outputs=lean)
+        sharded = integration is trainer or enable.keywords["sharded_outputs"]
+        enable = partial(accelerator.shard_if_layered, enable, sharded_outputs=sharded)
     with ExitStack() as undo:
-        host.install(target, cp, enable, disable, undo)
+        try:
+            integration.install(target, cp, enable, disable, undo)
+        except AttributeError as error:
+            raise ValueError(
+                f"seqweave needs {error.name} of this {type(target).__name__}, which this version "
+                "of transformers, TRL or accelerate lacks; see the README for those that are tested"
+            ) from error
         vars(_accelerator_of(target))[_UNDO] = undo.pop_all()
 
 

@@ -16,7 +16,7 @@ from accelerate.data_loader import DataLoaderDispatcher
 from torch import nn
 
 from seqweave.integrations.trainers import GROUPED, refusals
-from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrapped
+from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrap
 from seqweave.integrations.trainers.replicas import Replicas
 from seqweave.models.blocks import find_blocks
 
@@ -82,18 +82,17 @@ class GroupedAccelerator:
             )
         )
         gathering = partial(replaced, accelerate.accelerator, gather_object=replicas.gather_object)
-        undo.enter_context(
-            wrapped(
-                accelerator,
-                prepare=self._prepare,
-                prepare_model=self._prepare_model,
-                prepare_data_loader=self._prepare_data_loader,
-                prepare_scheduler=self._prepare_scheduler,
-                skip_first_batches=self.skip_first_batches,
-                gather_for_metrics=inside(gathering),
-                save_state=inside(self.each_rank),
-                load_state=self._load_state,
-            )
+        wrap(
+            accelerator,
+            undo,
+            prepare=self._prepare,
+            prepare_model=self._prepare_model,
+            prepare_data_loader=self._prepare_data_loader,
+            prepare_scheduler=self._prepare_scheduler,
+            skip_first_batches=self.skip_first_batches,
+            gather_for_metrics=inside(gathering),
+            save_state=inside(self.each_rank),
+            load_state=self._load_state,
         )
 
     def each_rank(self) -> AbstractContextManager[None]:

@@ -13,19 +13,19 @@ from typing import Any
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from seqweave.integrations.trainers.overrides import inside, replaced, wrapped
+from seqweave.integrations.trainers.overrides import inside, replaced, wrap
 from seqweave.integrations.trainers.replicas import Replicas
 
 _MODULES = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer")
 
 
-def _hosts(trainer: Any) -> list[Any]:
+def _modules(trainer: Any) -> list[Any]:
     names = {base.__module__ for base in type(trainer).__mro__}
     return [sys.modules[name] for name in _MODULES if name in names]
 
 
 def are_sampled(trainer: Any) -> bool:
-    return bool(_hosts(trainer))
+    return bool(_modules(trainer))
 
 
 def install(trainer: Any, replicas: Replicas, undo: ExitStack) -> None:
@@ -44,8 +44,8 @@ def install(trainer: Any, replicas: Replicas, undo: ExitStack) -> None:
         for key, value in trainer._logs.items()
     }
     undo.enter_context(replaced(trainer, _logs=logs))
-    gathering = partial(_gathering, _hosts(trainer)[0], replicas)
-    undo.enter_context(wrapped(trainer, _prepare_inputs=inside(gathering)))
+    gathering = partial(_gathering, _modules(trainer)[0], replicas)
+    wrap(trainer, undo, _prepare_inputs=inside(gathering))
     set_seed(args.seed + replicas.index)
 
 
@@ -78,12 +78,12 @@ def _generation_batch_size(trainer: Any, replicas: Replicas) -> int:
 
 
 @contextmanager
-def _gathering(host: Any, replicas: Replicas) -> Iterator[None]:
+def _gathering(module: Any, replicas: Replicas) -> Iterator[None]:
     """These trainers import accelerate's gathers by name, and those span the world."""
 
     def gather(rewards: Tensor) -> Tensor:
         # A judge or a timed test may score the same completion differently on each rank.
         return replicas.gather(replicas.first(rewards.cpu()).to(rewards.device))
 
-    with replaced(host, gather=gather, gather_object=replicas.gather_object):
+    with replaced(module, gather=gather, gather_object=replicas.gather_object):
         yield

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial, update_wrapper
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from seqweave import hooks
 
 
 @contextmanager
@@ -21,16 +22,14 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def wrapped(owner: Any, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
+def wrap(owner: Any, undo: ExitStack, **wrappers: Callable[..., Any]) -> None:
     """Each method becomes `wrapper(method, *args, **kwargs)`."""
-    methods = {name: getattr(owner, name) for name in wrappers}
-    return replaced(
-        owner,
-        **{
-            name: update_wrapper(partial(wrappers[name], method), method)
-            for name, method in methods.items()
-        },
-    )
+    for name, wrapper in wrappers.items():
+        hooks.override(owner, name, _call, wrapper, undo=undo)
+
+
+def _call(owner: Any, method: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(method, *args, **kwargs)
 
 
 def inside(context: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:

@@ -2,59 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any, NoReturn
 
-import accelerate.utils
 from accelerate import DistributedType
 
 from seqweave.comm import process_groups
 
 _TESTED = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "GRPOTrainer", "RLOOTrainer")
 _UNTESTED_ENGINES = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
-# Each of these would count a context group once for each of its ranks.
-_OVER_RANKS = {"get_world_size", "all_reduce", "all_gather", "all_gather_object", "gather_object"}
 
 
 def check_trainer(trainer: Any) -> None:
     for base in type(trainer).__mro__:
         package, name = base.__module__.partition(".")[0], base.__name__
-        if package == "trl":
-            if name not in (*_TESTED, "_BaseTrainer") or ".experimental." in base.__module__:
-                raise ValueError(
-                    f"seqweave has not been tested with {base.__module__}.{name}. Of TRL's "
-                    f"trainers it takes {', '.join(_TESTED)}"
-                )
-        elif package != "transformers":
-            _check_subclass(base)
+        is_tested = name in (*_TESTED, "_BaseTrainer") and ".experimental." not in base.__module__
+        if package == "trl" and not is_tested:
+            raise ValueError(
+                f"seqweave has not been tested with {base.__module__}.{name}. Of TRL's "
+                f"trainers it takes {', '.join(_TESTED)}"
+            )
     if trainer.is_distributed_loading_by_transformers or trainer.get_tp_size() > 1:
         raise ValueError(
             "a model that was sharded as it was loaded (tp_plan or distributed_config) has its own "
             "groups of ranks; load it whole, and shard its weights with fsdp=True"
         )
-
-
-def _check_subclass(base: type) -> None:
-    for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
-        for name in _names(method.__code__):
-            meaning = method.__globals__.get(name)
-            if name in _OVER_RANKS or any(
-                meaning is each for each in (accelerate.utils.gather, accelerate.utils.reduce)
-            ):
-                raise ValueError(
-                    f"{method.__qualname__} calls {name}, which counts ranks and not context "
-                    "groups; use self.accelerator's gather, gather_for_metrics, reduce or "
-                    "num_processes"
-                )
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def refuse_search(*_: Any, **__: Any) -> NoReturn:

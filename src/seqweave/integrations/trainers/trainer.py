@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from seqweave.integrations.trainers import completions, refusals
+from seqweave.integrations.trainers import completions, refusals, world_calls
 from seqweave.integrations.trainers.accelerator import GroupedAccelerator
-from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrapped
+from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrap
 from seqweave.integrations.trainers.replicas import Replicas
 
 _LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
@@ -48,23 +48,22 @@ def install(
     args.distributed_state = StateView(args.distributed_state, num_processes=replicas.count)
     gather = partial(accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object)
     undo.enter_context(replaced(trainer, args=args, gather_function=gather, _eval_dataloaders={}))
-    undo.enter_context(
-        wrapped(
-            trainer,
-            **dict.fromkeys(_LOADERS, inside(partial(_as_replica, args, replicas))),
-            **dict.fromkeys(_FSDP_CHECKPOINTS, inside(grouped.each_rank)),
-            **dict.fromkeys(_DRAWING, partial(_drawing_alike, replicas)),
-            get_resumed_dataloader=grouped.skip_first_batches,
-            _prepare_for_training=partial(_prepare_for_training, trainer),
-            store_flos=partial(_store_flos, trainer, replicas),
-            _save_rng_state=partial(_save_rng_state, args, replicas),
-            _load_rng_state=partial(_load_rng_state, args, replicas),
-            hyperparameter_search=refusals.refuse_search,
-        )
+    wrap(
+        trainer,
+        undo,
+        **dict.fromkeys(_LOADERS, inside(partial(_as_replica, args, replicas))),
+        **dict.fromkeys(_FSDP_CHECKPOINTS, inside(grouped.each_rank)),
+        **dict.fromkeys(_DRAWING, partial(_drawing_alike, replicas)),
+        get_resumed_dataloader=grouped.skip_first_batches,
+        _prepare_for_training=partial(_prepare_for_training, trainer),
+        store_flos=partial(_store_flos, trainer, replicas),
+        _save_rng_state=partial(_save_rng_state, args, replicas),
+        _load_rng_state=partial(_load_rng_state, args, replicas),
+        hyperparameter_search=refusals.refuse_search,
     )
-    undo.enter_context(
-        wrapped(trainer.callback_handler, call_event=inside(partial(_gathering, replicas)))
-    )
+    wrap(trainer.callback_handler, undo, call_event=inside(partial(_gathering, replicas)))
+    if replicas.cp.size > 1:
+        world_calls.refuse(trainer, undo)
     if completions.are_sampled(trainer):
         completions.install(trainer, replicas, undo)
     others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from contextlib import ExitStack
 
 from torch import nn
@@ -27,6 +28,15 @@ def accepts(model: nn.Module) -> bool:
 
 
 def install(model: nn.Module, route: ShardedRoute, undo: ExitStack) -> None:
-    from seqweave.integrations.transformers import entry_points
-
-    entry_points.install(model, route, undo)
+    try:
+        from seqweave.integrations.transformers import entry_points
+    except ImportError as error:
+        warnings.warn(
+            f"seqweave runs this version of transformers with no hints, and so slower: {error}",
+            stacklevel=1,
+        )
+        route.shard_at_blocks(model, undo)
+        if hasattr(model, "generate"):
+            route.wrap(model, "generate", undo)
+    else:
+        entry_points.install(model, route, undo)

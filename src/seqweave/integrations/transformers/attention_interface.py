@@ -25,7 +25,7 @@ from seqweave._torch.kernels import BUILTIN_SDPA
 from seqweave.attention import attention
 from seqweave.integrations.transformers import call_tokens
 from seqweave.integrations.transformers.eager_functions import eager_options
-from seqweave.integrations.transformers.host_copies import on_host
+from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.mask_functions import both, documents, holds
 from seqweave.integrations.transformers.stock import if_stock, is_stock
 from seqweave.markers import marker

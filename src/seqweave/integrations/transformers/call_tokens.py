@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
-from seqweave.integrations.transformers.host_copies import on_host
+from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.mask_functions import documents
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, KeyPadding, Mask, SlidingWindow

@@ -17,8 +17,8 @@ from seqweave.integrations.transformers import (
     attention_interface,
     call_tokens,
     experts,
-    host_copies,
     indexers,
+    mask_copies,
     mask_interface,
     released_logits,
 )
@@ -97,7 +97,7 @@ def _enter(
     kwargs: dict[str, Any],
 ) -> None:
     if call_tokens.running() is None:
-        host_copies.share(True)
+        mask_copies.share(True)
     tokens = call_tokens.choose(route, mask, config, inputs.by_name(names, args, kwargs))
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
@@ -108,7 +108,7 @@ def _enter(
 def _leave(outer: call.Call) -> None:
     scope.assign(call.current.cell, "value", outer)
     if outer.hints is None:
-        host_copies.share(False)
+        mask_copies.share(False)
 
 
 def _generate(part: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqweave import limits
 from seqweave._torch.dispatch import assert_async
-from seqweave.integrations.transformers.host_copies import on_host
+from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.masks.mask import Causal, Documents, Mask, MaskMod, SlidingWindow, Spans
 
 Tree = Any

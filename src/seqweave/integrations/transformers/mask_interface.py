@@ -17,8 +17,9 @@ from transformers.masking_utils import (
 )
 
 from seqweave import _torch, limits
-from seqweave.integrations.transformers import call_tokens, host_copies, mask_functions
-from seqweave.integrations.transformers.host_copies import on_host
+from seqweave.host_copies import remember
+from seqweave.integrations.transformers import call_tokens, mask_functions
+from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.stock import if_stock
 from seqweave.markers import marker
 from seqweave.masks.mask import KeyPadding, Mask, MaskFunction, SlidingWindow, evaluate_traced
@@ -55,7 +56,7 @@ def _valid_keys(*, attention_mask: Tensor | None = None, kv_length: int, **given
         return flash_attention_mask(attention_mask=attention_mask, kv_length=kv_length, **given)
     copy = on_host(attention_mask)
     valid = flash_attention_mask(attention_mask=copy, kv_length=kv_length, **given)
-    return None if valid is None else host_copies.remember(attention_mask[:, -kv_length:], valid)
+    return None if valid is None else remember(attention_mask[:, -kv_length:], valid)
 
 
 def _lazily(builder: Callable[..., Any], **given: Any) -> Any:

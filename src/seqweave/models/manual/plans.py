@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from seqweave import _torch, hooks
 from seqweave.models import inputs
 from seqweave.models.frames import CallArguments
+from seqweave.nested import leaves
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class PlanStep:
         parameters = inspect.signature(type(module).forward).parameters
         any_name = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
         for key, entry in entries.items() if isinstance(entries, Mapping) else [(None, entries)]:
-            parts = [each for each in inputs.leaves(entry) if each is not None]
+            parts = [each for each in leaves(entry) if each is not None]
             if not parts or not all(isinstance(each, (Split, Gather)) for each in parts):
                 raise ValueError(f"plan entry {entry!r} at {self.path!r} is no Split or Gather")
             if all(

@@ -11,8 +11,9 @@ from torch import Tensor
 from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
-from seqweave.models.inputs import check_same_inputs, leaves
+from seqweave.models.inputs import check_same_inputs
 from seqweave.models.manual.forward_pass import ForwardPass, Placed
+from seqweave.nested import leaves
 
 
 class PlannedCall(ForwardPass):

@@ -65,7 +65,7 @@ class _Pass:
         self.wires: dict[tuple[Round, bool], Wire] = kept(
             schedule, (self.operation, self.dtype, kernel.dtype), self.device, dict
         )
-        self.profiling = _torch.distributed.profiling()
+        self.profiling = _torch.dispatch.is_profiling()
 
     def run(self, stages: Sequence[Stage]) -> None:
         steps: list[Any] = [self.fetch, self.compute, self.merge, self.reduce]

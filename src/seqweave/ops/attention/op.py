@@ -33,7 +33,11 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 def run(arguments: Arguments) -> tuple[Tensor, Any]:
     """The output, and its LSE if `return_lse` is set."""
     if torch.compiler.is_compiling() or not _is_unobserved(arguments):
-        op = _inference_op if _can_be_captured(arguments) else attention_op
+        op = (
+            _inference_op
+            if _inference_op is not None and _can_be_captured(arguments)
+            else attention_op
+        )
         return op(*arguments)[:2]
     if arguments.gradients:
         return _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)
@@ -141,7 +145,7 @@ _inference_op = define_communicating(
     cuda_graphs.OP, f"({_SCHEMA}) -> (Tensor, Tensor)", _infer, _fake_inference
 )
 # What a tracer makes of a call. The results of both begin with the output and the LSE.
-TRACED = _torch.dispatch.overload_of(attention_op), _inference_op
+TRACED = _torch.dispatch.overload_of(attention_op), *filter(None, [_inference_op])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:

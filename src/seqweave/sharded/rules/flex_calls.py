@@ -20,7 +20,7 @@ from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
 
-@collective(_torch.kernels.flex_attention_op())
+@collective(_torch.kernels.flex_attention_op)
 def flex_attention(
     function: Function,
     query: Tensor,

@@ -57,7 +57,7 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    parser = launch.Parser(prog="make check-autoencoder", description=__doc__)
+    parser = launch.Parser(prog="make bench-autoencoder", description=__doc__)
     parser.add_argument("--model", default="stabilityai/sd-vae-ft-mse", help="a hub id or folder")
     launch.add_ranks(parser)
     arguments = parser.parse_args()

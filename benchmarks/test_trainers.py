@@ -12,7 +12,7 @@ from tests.models.trainers.runs import launched
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("name", "compact"), [("SFT", False), ("DPO", False), ("DPO", True)])
 def test_shares(tmp_path, name, compact):
-    from benchmarks.trainer_memory import SLACK, measure
+    from benchmarks.trainers import SLACK, measure
 
     # On a GPU the head first drops the tokens that have no label.
     as_on_a_gpu = mock.patch("trl.trainer.utils._use_triton", return_value=True)

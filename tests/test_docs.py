@@ -34,3 +34,9 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_what_the_docstrings_say():
     page = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["page"]()
     assert page == (ROOT / "docs" / "reference.md").read_text(), "run `make reference`"
+
+
+def test_each_message_that_the_manual_quotes_is_in_the_source():
+    source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
+    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(quoted) > 10 and [each for each in quoted if each not in source] == []

@@ -71,7 +71,9 @@ def _measured(name, model, inputs, cp):
     except Exception as error:
         return Result(name, "FAILED", brief(error))
     arithmetic, *memory = (cp.size * share for share in found.shares)
-    verdict = "lean" if arithmetic <= MOST_ARITHMETIC and max(memory) <= MOST_MEMORY else "right"
+    verdict = (
+        "balanced" if arithmetic <= MOST_ARITHMETIC and max(memory) <= MOST_MEMORY else "right"
+    )
     if _mixes_otherwise(model):
         verdict += ", not only attention"
     verdict = verdict if found.error <= TOLERANCE else "WRONG"
@@ -96,4 +98,6 @@ def run(name, cp, arguments):
 
 def fall_short(results):
     verdicts = [each.verdict for each in results]
-    return verdicts.count("lean") < ENOUGH * (verdicts.count("lean") + verdicts.count("right"))
+    return verdicts.count("balanced") < ENOUGH * (
+        verdicts.count("balanced") + verdicts.count("right")
+    )

@@ -15,8 +15,8 @@ from tests.zoo import small_language_models
 
 MOST_ARITHMETIC, MOST_MEMORY = 1.6, 1.8  # times an even share
 COLUMNS = "Class", "Result", "Error", "Arithmetic", "Memory", "Halos and states", "Gathers"
-# These must be lean: no gather in a block, and within both shares.
-LEAN = (
+# These must be balanced: no gather in a block, and within both shares.
+BALANCED = (
     "FalconH1ForCausalLM",
     "GraniteMoeHybridForCausalLM",
     "JambaForCausalLM",
@@ -122,7 +122,7 @@ def compare(name, cp, length):
         return Comparison(name, "FAILED", brief(error))
     arithmetic, memory = (cp.size * share for share in found.shares[:2])
     gathers = ", ".join(sorted({module for _, module in found.gathers}))
-    verdict = "lean" if arithmetic <= MOST_ARITHMETIC and memory <= MOST_MEMORY else "right"
+    verdict = "balanced" if arithmetic <= MOST_ARITHMETIC and memory <= MOST_MEMORY else "right"
     verdict = "WRONG" if found.error > TOLERANCE else "right by gathering" if gathers else verdict
     return Comparison(name, verdict, gathers, (found.error, arithmetic, memory, found.costs[2]))
 
@@ -132,4 +132,4 @@ def run(name, cp, arguments):
 
 
 def fall_short(results):
-    return any(each.name in LEAN and each.verdict != "lean" for each in results)
+    return any(each.name in BALANCED and each.verdict != "balanced" for each in results)

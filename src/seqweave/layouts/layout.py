@@ -74,7 +74,7 @@ class Layout:
 
     @classmethod
     def striped(cls, length: int, ranks: int, block: int = 1) -> Layout:
-        """Blocks of `block` tokens, dealt in turn."""
+        """Blocks of `block` tokens, to each rank in turn."""
         _check(length, ranks)
         limits.check_count("block", block, 1, limits.TOKENS)
         turns, rest = length // (block * ranks), length % (block * ranks)

@@ -1,4 +1,4 @@
-"""Tell a user whether their own model is right and lean when it is sharded."""
+"""Tell a user whether their own model is right when it is sharded, and what each rank saves."""
 
 from __future__ import annotations
 

@@ -55,9 +55,9 @@ def enable_parallelism(
         cp: A `ContextParallel`, or a config (ours or diffusers'). By default, all ranks.
         config: Another name for `cp`.
         plan: Module paths with their `Split` and `Gather` entries. The model then runs on plain
-            shards, and the caller vouches that its tokens mix only in attention.
+            shards, so its tokens may mix only in attention.
         layout: The layout of a plan's splits, or of sharded inputs.
-        sharded_inputs: The caller hands in plain shards, gets shards back, and vouches likewise.
+        sharded_inputs: The caller hands in plain shards, and gets shards back. The same holds.
         sharded_outputs: Outputs stay sharded, and gather only when an operation needs it. All
             ranks must then use them alike.
         components: The names of the parts of a pipeline to shard, or "all".
@@ -161,10 +161,10 @@ def context_of(cp: Any) -> ContextParallel:
         return cp
     if cp is None or isinstance(cp, ContextParallelConfig):
         return ContextParallel(cp)
-    if host := sys.modules.get("diffusers"):
-        if isinstance(cp, host.ParallelConfig) and cp.context_parallel_config is not None:
+    if diffusers := sys.modules.get("diffusers"):
+        if isinstance(cp, diffusers.ParallelConfig) and cp.context_parallel_config is not None:
             cp = cp.context_parallel_config
-        if isinstance(cp, host.ContextParallelConfig):
+        if isinstance(cp, diffusers.ContextParallelConfig):
             config = ContextParallelConfig(cp.ulysses_degree, cp.ring_degree)
             return ContextParallel(config, mesh=cp.mesh)
     raise ValueError(

@@ -108,14 +108,14 @@ def strategies(
     spec: AttentionSpec, config: ContextParallelConfig, cluster: Cluster, hosts: tuple[int, ...]
 ) -> list[Strategy]:
     """The ways to run a config on a cluster."""
-    local_first, lean = Strategy(config, True, 1, hosts), Strategy(config, False, 1, hosts)
+    local_first, ulysses_first = Strategy(config, True, 1, hosts), Strategy(config, False, 1, hosts)
     if not cluster.multiprocessors:
         return [local_first]
     if config.ulysses_degree == 1:
-        return [local_first, lean] if Ring(lean).gathers_own else [local_first]
+        return [local_first, ulysses_first] if Ring(ulysses_first).gathers_own else [local_first]
     ratio = spec.heads // spec.kv_heads
     counts = {len(share_heads(spec.heads, ratio, config.ulysses_degree, n)) for n in _CHUNKS}
-    return [lean._replace(chunks=count) for count in sorted(counts)]
+    return [ulysses_first._replace(chunks=count) for count in sorted(counts)]
 
 
 @lru_cache(maxsize=64)

@@ -108,12 +108,12 @@ class Loads:
 
     def sizes(self, side: Side, heads: range, tokens: float) -> tuple[float, float]:
         """The bytes that come for so many tokens, and those that go back."""
-        spec, lean = self.spec, self.ulysses_first
+        spec, first = self.spec, self.ulysses_first
         rows = tokens * len(
             kv_heads_of(heads, spec.heads // spec.kv_heads) if side == "key" else heads
         )
-        coming = spec.input_bytes(side, self.backward, keeps=lean and spec.may_keep)
-        going = spec.result_bytes(side, self.backward, partial=side == "key", lse=not lean)
+        coming = spec.input_bytes(side, self.backward, keeps=first and spec.may_keep)
+        going = spec.result_bytes(side, self.backward, partial=side == "key", lse=not first)
         return rows * coming, rows * going * (self.backward or side == "query")
 
     def work(

@@ -65,7 +65,7 @@ def generated(model, inputs, **options):
 
 
 @pytest.mark.ranks(3, 4)
-@pytest.mark.parametrize("name", recurrent_sweep.LEAN)
+@pytest.mark.parametrize("name", recurrent_sweep.BALANCED)
 def test_loss_gradients_and_generated_tokens_with_no_gather(name, ranks):
     model, single = pair(name)
     inputs = padded(29)

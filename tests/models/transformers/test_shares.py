@@ -26,9 +26,9 @@ from tests.zoo.small_language_models import build, inputs
         "Llama4ForConditionalGeneration",
     ],
 )
-def test_a_class_is_right_and_lean(name):
+def test_a_class_is_right_and_balanced(name):
     result = compare(name, sw.ContextParallel(), 768)
-    assert (result.verdict, result.has_image) == ("lean", "Conditional" in name), result
+    assert (result.verdict, result.has_image) == ("balanced", "Conditional" in name), result
 
 
 class OwnNorm(nn.Module):

@@ -29,8 +29,8 @@ _HINTED = "hidden_states", "timestep"
 
 
 def is_model(model: nn.Module) -> bool:
-    host = sys.modules.get("diffusers")
-    return host is not None and isinstance(model, host.ModelMixin)
+    diffusers = sys.modules.get("diffusers")
+    return diffusers is not None and isinstance(model, diffusers.ModelMixin)
 
 
 def check_not_parallel(model: nn.Module) -> None:

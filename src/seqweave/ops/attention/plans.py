@@ -118,7 +118,7 @@ def _traffic(checked: Checked, fields: dict[str, object]) -> object:
 
 
 def _spec(
-    arguments: Arguments, checked: Checked, lengths: Sequence[Sequence[int]], lean: bool
+    arguments: Arguments, checked: Checked, lengths: Sequence[Sequence[int]], on_accelerator: bool
 ) -> AttentionSpec:
     def placed(layout: Placement | None, side: int) -> Placement:
         layout = layout or placements.from_sizes(tuple(each[side] for each in lengths))
@@ -138,7 +138,7 @@ def _spec(
         partial_itemsize=checked.backend.working_dtype(query.dtype).itemsize,
         dropout=arguments.seed is not None,
         gradients=arguments.gradients,
-        may_keep=(arguments.may_keep or arguments.room > 0) and lean,
+        may_keep=(arguments.may_keep or arguments.room > 0) and on_accelerator,
         sinks=arguments.sinks is not None,
-        return_lse=arguments.return_lse and lean,
+        return_lse=arguments.return_lse and on_accelerator,
     )

@@ -33,8 +33,8 @@ def room_for(
     """Its bytes, the same on all ranks; 0 unless Ulysses is likely. This can be traced."""
     (query, key, value), ranks = shards, layouts[0].ranks
     degree = config.ulysses_degree if config else min(ranks, _USUAL_DEGREE)
-    lean = cluster.multiprocessors > 0 if cluster else query.device.type != "cpu"
-    if not lean or degree == 1 or not (config or mask_spec in ("", "causal")):
+    on_accelerator = cluster.multiprocessors > 0 if cluster else query.device.type != "cpu"
+    if not on_accelerator or degree == 1 or not (config or mask_spec in ("", "causal")):
         return 0
     if any("replicated" in each.spec for each in layouts) or any(t.dim() != 4 for t in shards):
         return 0

@@ -123,6 +123,11 @@ def keep_out_of_cuda_graphs(name: str) -> None:
         config.custom_should_partition_ops = [*config.custom_should_partition_ops, name]
 
 
+def tags_checkpoints_beforehand() -> bool:
+    """Whether a compiled checkpoint marks its nodes with no policy to ask, as before torch 2.13."""
+    return bool(private("torch._higher_order_ops.wrap:TagActivationCheckpoint.tag_nodes"))
+
+
 @functools.cache
 def donate_only_tensors() -> None:
     """Before torch 2.13, the search for buffers that backward may reuse trips on a saved size."""
@@ -141,12 +146,9 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
 
 def guard_identity(value: object) -> None:
     """While tracing, tie the graph to this very object, and not just to its code."""
-    if torch.__version__ >= "2.13":
-        id(value)  # which installs that guard
-    else:
-        from torch._dynamo.comptime import comptime
+    from torch._dynamo.comptime import comptime
 
-        comptime(_guard_identity_of_local)
+    comptime(_guard_identity_of_local)
 
 
 def _guard_identity_of_local(tracer: Any) -> None:

@@ -49,9 +49,8 @@ def _when_compiled(change: _Change, mode: Any, op: Any, types: Any, args: Any, k
     # The ordered effect wraps the op in another, which hides its `cudagraph_unsafe` tag.
     if torch.Tag.cudagraph_unsafe in op.tags:
         _torch.compiler.keep_out_of_cuda_graphs(op.name())
-    if torch.__version__ < "2.13":
+    if _torch.compiler.tags_checkpoints_beforehand():
         _torch.compiler.donate_only_tensors()
-        # It tags a checkpoint's nodes beforehand, with no policy to ask.
         if (tags := traceback.get_current_meta()).get("recompute"):
             tags["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
             args = change(args)

@@ -2,48 +2,72 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from seqweave.backends.protocol import cast
 from seqweave.comm.cp_group import CPGroup
-from seqweave.comm.transport import TensorSpec
+from seqweave.comm.transport import Messages
 from seqweave.encoding import target_of
-from seqweave.ops.effects import mark_communicating
+from seqweave.ops.effects import define_communicating
 
 _ONE_ROUND = 2**10  # elements, up to which a second round costs more than sending everyone all
 
 
-@torch.library.custom_op(
-    "seqweave::all_reduce", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def all_reduce_op(tensor: Tensor, handle: Tensor) -> Tensor:
+def _all_reduce(tensor: Tensor, handle: Tensor) -> Tensor:
     """Each rank adds up one part in order of rank, and sends that to the others."""
     cp_group: CPGroup = target_of(handle)
     fields = {"shape": list(tensor.shape), "dtype": tensor.dtype, "device": tensor.device.type}
     cp_group.agree({"operation": "the sum of a gradient over the ranks", **fields}, None)
-    flat, ranks, rank = tensor.flatten(), cp_group.size, cp_group.rank
-    small = len(flat) <= max(_ONE_ROUND, ranks)
-    parts = [flat] * ranks if small else list(flat.tensor_split(ranks))
+    count, ranks = tensor.numel(), cp_group.size
     with cp_group.communicating("all-reduce", tensor.device):
-        addends = _exchange(cp_group, parts, [parts[rank]] * ranks)
+        if not count:
+            return tensor.new_empty(tensor.shape)
+        flat, small = tensor.flatten(), count <= max(_ONE_ROUND, ranks)
+        if padding := 0 if small else -count % ranks:
+            flat = functional.pad(flat, (0, padding))
+        addends = _exchange(cp_group, "allgather" if small else "alltoall", flat)
         exact = torch.promote_types(flat.dtype, torch.float32)
-        total = torch.stack(addends).sum(0, dtype=exact).to(flat.dtype)
+        total = cast(addends.sum(0, dtype=exact), flat.dtype)
         if not small:
-            total = torch.cat(_exchange(cp_group, [total] * ranks, parts))
-    return total.view(tensor.shape)
+            total = _exchange(cp_group, "allgather", total).view(-1)
+    return (total[:count] if padding else total).view(tensor.shape)
 
 
-def _exchange(cp_group: CPGroup, sends: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    """One vector to each rank, and from each one that is `like` the given one."""
-    if not len(sends[0]):
-        return like
-    receives = {peer: [TensorSpec((len(each),), each.dtype)] for peer, each in enumerate(like)}
-    outgoing = {peer: [each] for peer, each in enumerate(sends)}
-    arrival = cp_group.transport.exchange(
-        "all-reduce", "gradients", outgoing, receives, sends[0].device
-    )
-    return [each for _, (each,) in sorted(arrival().items())]
+def _exchange(cp_group: CPGroup, method: str, vector: Tensor) -> Tensor:
+    """A row from each rank: its whole vector, or under "alltoall" this rank's part of it."""
+    ranks = cp_group.size
+    if ranks == 1:
+        return vector[None]
+    rows = vector.new_empty(ranks, len(vector) // (ranks if method == "alltoall" else 1))
+    outbox, inbox = _as_bytes(vector), rows.view(-1).view(torch.uint8)
+    messages = _messages(method, len(inbox) // ranks, ranks)
+    cp_group.transport.start("all-reduce", "gradients", messages, outbox, inbox)()
+    return rows
 
 
-all_reduce_op.register_fake(lambda tensor, handle: tensor.new_empty(tensor.shape))
-mark_communicating(all_reduce_op)
+def _as_bytes(vector: Tensor) -> Tensor:
+    if vector.stride(0) != 1 or vector.is_conj() or vector.is_neg():
+        vector = vector.new_empty(len(vector)).copy_(vector)
+    return vector.view(torch.uint8)
+
+
+@lru_cache(maxsize=256)
+def _messages(method: str, size: int, ranks: int) -> Messages:
+    """Of so many bytes each."""
+    parts = {peer: slice(peer * size, (peer + 1) * size) for peer in range(ranks)}
+    sends = parts if method == "alltoall" else dict.fromkeys(parts, slice(0, size))
+    moved = size * (ranks - 1)
+    return Messages(method, sends, parts, moved, moved, ([size] * ranks, [size] * ranks))
+
+
+all_reduce_op = define_communicating(
+    "seqweave::all_reduce",
+    "(Tensor tensor, Tensor handle) -> Tensor",
+    _all_reduce,
+    lambda tensor, handle: tensor.new_empty(tensor.shape),
+    torch.Tag.cudagraph_unsafe,
+)

@@ -24,9 +24,11 @@ def mark_communicating(op: CustomOpDef, in_checkpoint: _Change = tuple) -> None:
     _register_modes(op, in_checkpoint)
 
 
-def define_communicating(name: str, schema: str, body: Callable[..., Any], fake: Any) -> Any:
+def define_communicating(
+    name: str, schema: str, body: Callable[..., Any], fake: Any, *tags: torch.Tag
+) -> Any:
     """An op with no gradient. It spares each call the Python layers of a `custom_op`."""
-    torch.library.define(name, schema, lib=_library)
+    torch.library.define(name, schema, lib=_library, tags=tags)
     torch.library.impl(name, "default", _torch.compiler.never_compiled(body), lib=_library)
     torch.library.register_fake(name, fake, lib=_library)
     _torch.dispatch.register_ordered_effect(_library, name)

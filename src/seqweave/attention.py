@@ -16,7 +16,7 @@ from seqweave.backends.registry import check_name
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Causal, Mask, as_mask, evaluate_traced
-from seqweave.ops.attention import op
+from seqweave.ops.attention import op, repeats
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.room import room_for
 from seqweave.ops.tangents import tangent_error
@@ -130,6 +130,15 @@ def attention(
         raise ValueError(f"cp must be a seqweave.ContextParallel, got {type(cp).__name__}")
     if kv_layout is layout:
         kv_layout = None  # its default, so that it is encoded and read once
+    known = None
+    is_simple = joint is None and sinks is None and return_lse is False and layout is not None
+    if is_simple and cp is not None and not torch.compiler.is_compiling():
+        shards, placed = (query, key, value), (layout, kv_layout)
+        settings = is_causal, scale, dropout_p, softcap, backend, around.backend
+        if known := repeats.signature(shards, placed, mask, *settings):
+            out = repeats.run(cp._cp_group, known, shards, around.layer)
+            if out is not None:
+                return out
     joints = [joint.query, joint.key, joint.value] if isinstance(joint, Joint) else [None] * 3
 
     # The op raises for what is found here too, so that every rank hears of it.
@@ -203,7 +212,9 @@ def attention(
         may_keep,
         room,
     )
-    out, lse = op.run(Arguments(*flat))
+    out, lse = op.run(arguments := Arguments(*flat))
+    if known and cp is not None:
+        repeats.remember(cp._cp_group, known, arguments, placed)
     return (out, lse.squeeze(3).transpose(1, 2).contiguous()) if return_lse else out
 
 

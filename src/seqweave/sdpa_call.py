@@ -43,11 +43,12 @@ def sharded_sdpa(
     Tensors are shards, `[..., heads, local length, head size]`. `attn_mask` is in global positions,
     and `is_causal` is aligned top-left. With `cp=None` the call is local, whatever the scope.
     """
-    dims = max(query.dim(), key.dim(), value.dim())
-    if min(query.dim(), key.dim(), value.dim()) < 2:
+    dims, fewest = max(query.ndim, key.ndim, value.ndim), min(query.ndim, key.ndim, value.ndim)
+    if fewest < 2:
         raise ValueError("SDPA's query, key and value need at least 2 dimensions")
-    query, key, value = (_with_dims(each, max(dims, 4)) for each in (query, key, value))
-    heads = [each.size(-3) for each in (query, key, value)]
+    if fewest < max(dims, 4):
+        query, key, value = (_with_dims(each, max(dims, 4)) for each in (query, key, value))
+    heads = query.shape[-3], key.shape[-3], value.shape[-3]
     if heads[0] == 1 or heads[1] != heads[2]:  # these broadcast, and form no groups
         query, key, value = (_with_heads(each, max(heads)) for each in (query, key, value))
     elif not enable_gqa and heads[1] not in (1, heads[0]):
@@ -125,7 +126,7 @@ def _backend(around: scope.Scope, general: bool) -> str:
 
 @_torch.compiler.assume_constant_result
 def _allowed_kernels() -> tuple[str, ...]:
-    return tuple(name for name, enabled in _KERNELS.items() if enabled())
+    return tuple([name for name, enabled in _KERNELS.items() if enabled()])
 
 
 @_torch.compiler.assume_constant_result

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from functools import partial
 from unittest import mock
 
 import torch
@@ -134,7 +135,8 @@ def check(
             [strided(leaf[:, at], strides) for leaf, at in zip(leaves, where, strict=False)]
             for where in (sharded, shared)
         )
-        result = sw.attention(
+        attend = partial(
+            sw.attention,
             *shards,
             cp=cp,
             **{"layout": layout, "kv_layout": kv_layout} if name_layouts else {},
@@ -143,7 +145,9 @@ def check(
             sinks=leaves[3] if sinks else None,
             **keywords,
         )
-        out, lse = result if keywords.get("return_lse") else (result, None)
+        out, lse = attend() if keywords.get("return_lse") else (attend(), None)
+        if not backward and lse is None:  # the second may be a replay
+            assert_close(attend(), out, rtol=0, atol=0)
         if backward:
             out.backward(strided(upstream[cp.rank][:, rows[0]], strides))
         return rows[0], out.detach(), lse, [gradient(leaf) for leaf in leaves]

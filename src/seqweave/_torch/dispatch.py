@@ -30,7 +30,8 @@ assert_async = torch._assert_async
 check = torch._check
 
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # which also tracks no views
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -38,7 +39,7 @@ def is_observed() -> bool:
     """Whether a dispatch mode, a tracer, a transform or the profiler is to see each operator."""
     return bool(
         torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled

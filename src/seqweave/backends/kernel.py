@@ -73,7 +73,7 @@ class Kernel:
         overlapped: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The output and LSE. `overlapped` says that a transfer is in flight."""
-        options = self._options(job, launch, overlapped)
+        options = self.options(job, launch, overlapped)
         (query,), (key, value) = self._take(launch.rows, queries), self._keys(job, launch, keys)
         out, lse = self.backend.forward(query, key, value, options)
         if self.dropout_p == 1:  # fused kernels refuse it, so they ran with none
@@ -102,7 +102,7 @@ class Kernel:
         if self.dropout_p == 1:
             return torch.zeros_like(query), torch.zeros_like(key), torch.zeros_like(value)
         lse = launch.rows.take(queries[3])[..., 0].mT.contiguous()
-        options = self._options(job, launch, overlapped)
+        options = self.options(job, launch, overlapped)
         return self.backend.backward(grad_out, query, key, value, out, lse, options)
 
     @property
@@ -134,25 +134,24 @@ class Kernel:
         return self._take(replace(columns, heads=range(len(heads))), self._head_copies[2])
 
     def _take(self, selection: Selection, buffers: Sequence[Tensor]) -> list[Tensor]:
-        parts = []
-        for buffer in buffers:
-            part = selection.take(buffer)
-            if part.dtype != self.dtype:
-                part = part.to(self.dtype)
-            if part.stride(-1) != 1:
-                part = part.clone(memory_format=torch.contiguous_format)
-            parts += [part]
-        return parts
+        return [self.readable(selection.take(buffer)) for buffer in buffers]
 
-    def _options(self, job: Job, launch: Launch, overlapped: bool) -> Options:
-        biased = launch.masked or launch.outline is not None or launch.key_padding is not None
+    def readable(self, tensor: Tensor) -> Tensor:
+        """As the backend takes it."""
+        if tensor.dtype != self.dtype:
+            tensor = tensor.to(self.dtype)
+        if tensor.stride(-1) != 1:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return tensor
+
+    def options(self, job: Job, launch: Launch, overlapped: bool) -> Options:
         options = Options(
             self.scale,
             launch.causal,
             launch.window,
             launch.packing,
             self.softcap,
-            self._bias(job, launch) if biased else None,
+            self._bias(job, launch) if launch.is_biased else None,
             sm_margin=SM_MARGIN if overlapped else 0,
             blocks=self._sparsity(job, launch) if launch.blocks else None,
         )

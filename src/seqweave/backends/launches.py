@@ -48,6 +48,10 @@ class Launch:
     gathered: bool = False  # one of many launches that pick their keys from the same heads
     blocks: BlockGeometry | None = None  # for a block-sparse kernel
 
+    @property
+    def is_biased(self) -> bool:
+        return self.masked or self.outline is not None or self.key_padding is not None
+
 
 class _Item(NamedTuple):
     samples: range

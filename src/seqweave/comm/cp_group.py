@@ -27,6 +27,7 @@ class CPGroup:
     check: bool
     cluster: Cluster | None = None
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # of attention calls
+    repeats: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # eager calls' plans
 
     @property
     def rank(self) -> int:

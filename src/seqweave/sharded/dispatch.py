@@ -64,7 +64,8 @@ def _torch_function(
     lead, key = signature(args, parts), None
     if kwargs and lead is not False:
         parts += kwargs
-        lead = lead if signature(kwargs.values(), parts) is not False else False
+        named = signature(kwargs.values(), parts)
+        lead = named if lead is None or named is False else lead
     if lead is not None and lead is not False:
         ranks = lead.spec.sharding.owners.ranks
         if not ranks.in_graph:

@@ -18,7 +18,7 @@ from seqweave import _torch
 from seqweave.nested import replace
 from seqweave.sharded.sharding import Sharding
 
-_META = torch.device("meta")
+_META, _STRIDED = torch.device("meta"), torch.strided
 _make = _torch.dispatch.make_wrapper
 
 
@@ -58,6 +58,7 @@ class Spec:
 
 
 class Sharded(Wrapper):
+    __slots__ = "local", "spec"
     local: Tensor
     spec: Spec
 
@@ -91,7 +92,8 @@ def spec_of(
 
 
 def wrap(local: Tensor, spec: Spec) -> Sharded:
-    tensor: Any = _make(Sharded, spec.shape, spec.strides, dtype=local.dtype, device=_META)
+    # With no offset or memory format. Keywords would take a fifth longer.
+    tensor: Any = _make(Sharded, spec.shape, spec.strides, None, None, local.dtype, _STRIDED, _META)
     tensor.local, tensor.spec = local, spec
     return tensor
 

@@ -19,6 +19,7 @@ from seqweave.ops.attention import executor, room
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.mask_rows import fetch_rows
 from seqweave.ops.attention.plans import Plan, choose, plan_of
+from seqweave.ops.attention.replay import Replay
 from seqweave.schedule.planner import make_schedule
 from seqweave.schedule.stages import AttentionSpec, Schedule
 
@@ -26,6 +27,7 @@ from seqweave.schedule.stages import AttentionSpec, Schedule
 # backward takes in place of the inputs, if anything. The LSE is unset unless someone needs it.
 Results = tuple[Tensor, Tensor, Tensor, list[Tensor]]
 _Result = TypeVar("_Result")
+_Prepare = Callable[[], tuple[Schedule, Kernel]]
 
 
 def forward(arguments: Arguments) -> Results:
@@ -45,6 +47,14 @@ def attend(arguments: Arguments) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     return _run(arguments, "forward", _forward)
 
 
+def replay(plan: Plan, cp_group: CPGroup, layer: str, *shards: Tensor) -> Tensor:
+    """`attend`, for arguments that are known to have this plan, and the plan a replay."""
+    assert plan.replay is not None
+    handshake = cp_group.propose(Terms("forward", layer, *plan.terms[2:]), None)
+    with cp_group.communicating("forward", plan.replay.kernel.device, handshake):
+        return _result(plan.replay(cp_group.transport, *shards), shards[0].dtype)
+
+
 def backward(
     arguments: Arguments, grad_out: Tensor, saved: list[Tensor], number: Tensor
 ) -> list[Tensor]:
@@ -56,12 +66,17 @@ def backward(
 
 
 def _forward(
-    arguments: Arguments, schedule: Schedule, kernel: Kernel, transport: Transport
+    arguments: Arguments, plan: Plan, prepare: _Prepare, transport: Transport
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     query, key, value = _with_joint(arguments)
+    if plan.replay and plan.replay.is_usable(transport):
+        return _result(plan.replay(transport, query, key, value), query.dtype), None, []
+    schedule, kernel = prepare()
     needs_lse = arguments.return_lse or arguments.gradients
     run = executor.Forward(schedule, kernel, transport, key, value)
     (out, *rest), kept = run(query, key, value, arguments.sinks, needs_lse)
+    if not (plan.has_run or needs_lse) and plan.kernel and arguments.sinks is None:
+        plan.replay, plan.has_run = Replay.of(run), True
     lse = _result(rest[0], at_least_float32(query.dtype)) if rest and needs_lse else None
     out = _result(out, query.dtype)
     if arguments.room:
@@ -75,11 +90,11 @@ def _backward(
     grad_out: Tensor,
     saved: list[Tensor],
     arguments: Arguments,
-    schedule: Schedule,
-    kernel: Kernel,
+    plan: Plan,
+    prepare: _Prepare,
     transport: Transport,
 ) -> list[Tensor]:
-    query, key, value = _with_joint(arguments)
+    (query, key, value), (schedule, kernel) = _with_joint(arguments), prepare()
     run = executor.Backward(schedule, kernel, transport, key, value)
     if arguments.room:
         lse_spec = TensorSpec((*query.shape[:3], 1), at_least_float32(query.dtype))
@@ -117,7 +132,7 @@ def group_of(arguments: Arguments) -> CPGroup:
 def _run(
     arguments: Arguments,
     operation: str,
-    body: Callable[[Arguments, Schedule, Kernel, Transport], _Result],
+    body: Callable[[Arguments, Plan, _Prepare, Transport], _Result],
 ) -> _Result:
     cp_group, device = group_of(arguments), arguments.query.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
@@ -140,10 +155,13 @@ def _run(
         if handshake:
             handshake.wait()  # only if the ranks agree do they all have this error
         raise
+
+    def prepare() -> tuple[Schedule, Kernel]:
+        schedule = make_schedule(spec, strategy, cp_group.rank)
+        return schedule, plan.kernel or _kernel(plan, arguments, spec, schedule, cp_group.transport)
+
     with cp_group.communicating(operation, device, handshake):
-        schedule, transport = make_schedule(spec, strategy, cp_group.rank), cp_group.transport
-        kernel = plan.kernel or _kernel(plan, arguments, spec, schedule, transport)
-        return body(arguments, schedule, kernel, transport)
+        return body(arguments, plan, prepare, cp_group.transport)
 
 
 def _kernel(

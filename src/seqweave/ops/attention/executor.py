@@ -27,7 +27,7 @@ from seqweave.backends.protocol import at_least_float32, cast
 from seqweave.comm.record import KernelCall
 from seqweave.comm.transport import TensorSpec, Transport
 from seqweave.ops.attention.accumulators import GradAccumulator, OnlineSoftmax, merged_output
-from seqweave.ops.attention.wire import Column, Slot, Wire, selection
+from seqweave.ops.attention.wire import Column, Slot, Wire, in_bytes, selection
 from seqweave.schedule.stages import Buffer, Job, Round, Route, Schedule, Side, Stage
 
 Wait = Callable[[], None]
@@ -125,9 +125,7 @@ class _Pass:
         """Start returning the buffers' results, and receiving those of the sources."""
         wire = self.wire(round, results=True)
         tensors = [each for route in round.routes for each in self.results_of(route)]
-        if (outbox := wire.as_outbox(tensors)) is None:
-            outbox = self.allocate(round, wire.outbox_size)
-            wire.pack([wire.buffer_slab], tensors, outbox)
+        outbox = wire.outbox_of(tensors, partial(self.allocate, round))
         arrival = self.start(round, wire, outbox, self.result_names)
 
         def finish() -> None:
@@ -135,7 +133,7 @@ class _Pass:
             for slots, _ in wire.source_slabs:
                 for number, route in enumerate(round.routes):
                     own = [slot for slot in slots if slot.route == number]
-                    total, parts = self.total(route.source), [s.in_bytes(inbox) for s in own]
+                    total, parts = self.total(route.source), in_bytes(own, inbox)
                     if route.sole:
                         targets = total.unset([part.dtype for part in parts])
                         for slot, target, part in zip(own, targets, parts, strict=True):
@@ -160,7 +158,7 @@ class _Pass:
         if round.method == "local":
             return lambda: outbox
         inbox = self.allocate(round, wire.inbox_size)
-        contents = "; ".join([names[route.buffer.side] for route in round.routes])
+        contents = self.contents(round, names)
         arrival = self.transport.start(self.operation, contents, wire.messages, outbox, inbox, held)
 
         def wait() -> Tensor:
@@ -172,6 +170,9 @@ class _Pass:
 
         return _in_range(wait) if self.profiling else wait
 
+    def contents(self, round: Round, names: dict[Side, str]) -> str:
+        return "; ".join([names[route.buffer.side] for route in round.routes])
+
     def allocate(self, round: Round, size: int) -> Tensor:
         # The steps of a ring take turns with a few buffers. Ulysses' may be kept for backward.
         in_turns = round.routes[0].buffer.side == "key" and round.method != "allgather"
@@ -180,9 +181,9 @@ class _Pass:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def unpack(self, round: Round, wire: Wire, inbox: Tensor) -> None:
-        for slot in wire.buffer_slab.slots:
-            buffer = round.routes[slot.route].buffer
-            self.inputs.setdefault(buffer, []).append(slot.in_bytes(inbox))
+        slots = wire.buffer_slab.slots
+        for slot, tensor in zip(slots, in_bytes(slots, inbox), strict=True):
+            self.inputs.setdefault(round.routes[slot.route].buffer, []).append(tensor)
 
     def wire(self, round: Round, results: bool) -> Wire:
         if (round, results) not in self.wires:

@@ -12,7 +12,7 @@ from torch import Tensor
 from seqweave import _torch
 from seqweave.backends.protocol import at_least_float32
 from seqweave.ops import cuda_graphs
-from seqweave.ops.attention import call
+from seqweave.ops.attention import call, packed
 from seqweave.ops.attention.arguments import Arguments
 from seqweave.ops.attention.plans import are_structured
 from seqweave.ops.effects import define_communicating, mark_communicating
@@ -33,8 +33,10 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 def run(arguments: Arguments) -> tuple[Tensor, Any]:
     """The output, and its LSE if `return_lse` is set."""
     if torch.compiler.is_compiling() or not _is_unobserved(arguments):
-        op = _inference_op if _can_be_captured(arguments) else attention_op
-        return op(*arguments)[:2]
+        if not _can_be_captured(arguments):
+            return attention_op(*arguments)[:2]
+        results = _inference_op(*packed.pack(arguments))
+        return results[0], results[1] if arguments.return_lse else None
     if arguments.gradients:
         return _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)
     return _directly(call.attend, arguments)[:2]
@@ -122,26 +124,34 @@ def _(grad_out: Tensor, saved: list[Tensor], number: Tensor, *arguments: Any) ->
     return [each.new_empty(each.shape) for each in arguments[:_DIFFERENTIABLE] if each is not None]
 
 
-def _infer(*flat: Any) -> tuple[Tensor, Tensor]:
-    arguments = Arguments(*flat)
+def _infer(*flat: Any) -> list[Tensor]:
+    arguments = packed.unpack(*flat)
     out, lse, _ = _directly(call.attend, arguments)
     if (calls := cuda_graphs.first_run.calls) is not None:
         calls[call.group_of(arguments)].append(call.terms_of(arguments))
-    return out, call.unset_lse(out) if lse is None else lse
+    if not arguments.return_lse:
+        return [out]
+    return [out, call.unset_lse(out) if lse is None else lse]
 
 
-def _fake_inference(*flat: Any) -> tuple[Tensor, Tensor]:
+def _fake_inference(*flat: Any) -> list[Tensor]:
     if flat[0].is_cuda:  # a tracer always comes here, even if the compiler has the graph cached
         _torch.cuda_graphs.wrap_partitions(cuda_graphs.OP, cuda_graphs.Partition)
-    return _fake(*flat)[:2]
+    arguments = packed.unpack(*flat)
+    return list(_fake(*arguments)[: 1 + arguments.return_lse])
 
 
 # It has no result on the host, at which a CUDA graph would have to end.
 _inference_op = define_communicating(
-    cuda_graphs.OP, f"({_SCHEMA}) -> (Tensor, Tensor)", _infer, _fake_inference
+    cuda_graphs.OP, f"({packed.SCHEMA}) -> Tensor[]", _infer, _fake_inference
 )
 # What a tracer makes of a call. The results of both begin with the output and the LSE.
 TRACED = _torch.dispatch.overload_of(attention_op), _inference_op
+
+
+def arguments_of(*flat: Any) -> Arguments:
+    """From those of either op."""
+    return Arguments(*flat) if len(flat) == len(Arguments._fields) else packed.unpack(*flat)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:

@@ -17,11 +17,13 @@ from seqweave.layouts import placements
 from seqweave.layouts.placements import Placement
 from seqweave.ops.attention import room
 from seqweave.ops.attention.arguments import Arguments, Checked, check
+from seqweave.ops.attention.replay import Replay
 from seqweave.ops.attention.single_pass import single_pass_strategy
 from seqweave.schedule import cost
 from seqweave.schedule.stages import AttentionSpec, Strategy
 
 _KEPT = 32  # signatures
+_SETTINGS = Arguments._fields.index("scale")  # it and all after it are plain values
 _read: dict[int, tuple[Sequence[Tensor], Hashable]] = {}
 
 
@@ -29,18 +31,25 @@ _read: dict[int, tuple[Sequence[Tensor], Hashable]] = {}
 class Plan:
     checked: Checked
     terms: Terms
+    backend: str  # as the caller named it
     chosen: tuple[AttentionSpec, Strategy] | None = None  # kept only if the layouts are given
     kernel: Kernel | None = None  # kept only if it also holds no tensor of one call
+    replay: Replay | None = None  # of its forward, where that is simple enough
+    has_run: bool = False
+
+    def is_current(self) -> bool:
+        """Whether its backend is still the one that the name gives."""
+        return registry.choose(self.backend, self.checked.request) is self.checked.backend
 
 
 def plan_of(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) -> Plan:
     """Raises for a wrong argument, having filled `fields` with what it could."""
     signature, known = _signature(arguments), cp_group.plans
     plan = known.get(signature)
-    if plan and registry.choose(arguments.backend, plan.checked.request) is plan.checked.backend:
+    if plan and plan.is_current():
         return plan
     checked = check(arguments, cp_group, fields)
-    plan = Plan(checked, cp_group.terms(fields, _traffic(checked, fields)))
+    plan = Plan(checked, cp_group.terms(fields, _traffic(checked, fields)), arguments.backend)
     if signature is not None:
         if len(known) >= _KEPT:
             known.clear()
@@ -89,10 +98,14 @@ def _signature(arguments: Arguments) -> Hashable:
         specs,
         arguments.joint_strategy,
         arguments.backend,
-        arguments[Arguments._fields.index("scale") :],
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.cudnn_sdp_enabled(),
+        arguments[_SETTINGS:],
+        global_settings(),
     )
+
+
+def global_settings() -> Hashable:
+    """Those of torch's that the choice of a backend reads."""
+    return torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _values(data: Sequence[Tensor]) -> Hashable:

@@ -9,7 +9,7 @@ Messages that lie end to end are then one strided tensor, which a kernel reads w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -44,16 +44,23 @@ class Slot(NamedTuple):
     strides: tuple[int, ...]  # in the byte buffer, in elements
     offset: int
 
-    def in_bytes(self, buffer: Tensor) -> Tensor:
-        typed = buffer.view(self.dtype)
-        return typed.as_strided(self.shape, self.strides, typed.storage_offset() + self.offset)
-
     def in_tensor(self, tensor: Tensor) -> Tensor:
         part = self.where.take(tensor)
         if len(self.shape) == 4:
             return part
         batch, token, head, element = part.stride()
         return part.as_strided(self.shape, (batch, self.step * head, token, head, element))
+
+
+def in_bytes(slots: Sequence[Slot], buffer: Tensor) -> list[Tensor]:
+    """Where these slots lie in a byte buffer."""
+    views, dtype = [], None
+    for slot in slots:
+        if slot.dtype != dtype:
+            typed = buffer.view(dtype := slot.dtype)
+            start = typed.storage_offset()
+        views.append(typed.as_strided(slot.shape, slot.strides, start + slot.offset))
+    return views
 
 
 class Slab(NamedTuple):
@@ -196,23 +203,36 @@ class Wire:
     def pack(self, slabs: Sequence[Slab], tensors: Sequence[Tensor], outbox: Tensor) -> None:
         for slots, joint in slabs:
             parts = [slot.in_tensor(tensor) for slot, tensor in zip(slots, tensors, strict=True)]
+            places = in_bytes([joint] if joint else slots, outbox)
             if joint and len(joint.shape) == 4:
-                torch.cat(parts, -2, out=joint.in_bytes(outbox))
+                torch.cat(parts, -2, out=places[0])
             elif joint:  # CUDA's `cat` is one kernel for up to four dimensions
-                into = joint.in_bytes(outbox).squeeze(0)
-                torch.cat([part.squeeze(0) for part in parts], -2, out=into)
+                torch.cat([part.squeeze(0) for part in parts], -2, out=places[0].squeeze(0))
             else:
-                for slot, part in zip(slots, parts, strict=True):
-                    slot.in_bytes(outbox).copy_(part)
+                for place, part in zip(places, parts, strict=True):
+                    place.copy_(part)
 
-    def as_outbox(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        """A buffer's lone result as bytes, if it lies just as its messages would."""
-        slot, tensor = self.buffer_slab.slots[0], tensors[0]
-        if len(tensors) > 1 or tensor.dtype != slot.dtype or not isinstance(slot.where, Sliced):
+    def outbox_of(self, results: Sequence[Tensor], allocate: Callable[[int], Tensor]) -> Tensor:
+        if (outbox := self._as_outbox(results)) is None:
+            self.pack([self.buffer_slab], results, outbox := allocate(self.outbox_size))
+        return outbox
+
+    def _as_outbox(self, tensors: Sequence[Tensor]) -> Tensor | None:
+        """With no copy for a lone result that lies as its messages would, or one for a token's."""
+        slots, size = self.buffer_slab.slots, 0
+        for slot, tensor in zip(slots, tensors, strict=True):
+            if tensor.dtype != slot.dtype or not isinstance(slot.where, Sliced):
+                return None
+            size += tensor.nbytes
+        if not size or size != self.outbox_size:
             return None
-        by_token = tensor.transpose(0, 1)
-        fits = tensor.nbytes == self.outbox_size > 0 and by_token.is_contiguous()
-        return by_token.view(-1).view(torch.uint8) if fits else None
+        if len(tensors) == 1:
+            by_token = tensor.transpose(0, 1)
+            return by_token.view(-1).view(torch.uint8) if by_token.is_contiguous() else None
+        batch, tokens, _, _ = tensor.shape
+        if tokens > 1 or not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        return torch.cat([each.view(batch, -1).view(torch.uint8) for each in tensors], 1).view(-1)
 
     def ordered(self, inbox: Tensor) -> Tensor:
         """The inbox with its rows as the buffer has them."""

@@ -13,15 +13,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from seqweave import scope
 from seqweave.attention import Joint, attention
+from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
-from seqweave.ops.attention.arguments import Arguments
-from seqweave.ops.attention.op import TRACED
+from seqweave.ops.attention.op import TRACED, arguments_of
 from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
-from seqweave.sharded import runs
+from seqweave.sharded import gradients, runs
+from seqweave.sharded.recipes import Recipe
 from seqweave.sharded.redistribute import align, all_gather
-from seqweave.sharded.rulebook import Function, collective, decomposition
+from seqweave.sharded.rulebook import Function, collective, decomposition, recipe
 from seqweave.sharded.rules.elementwise import broadcast_part, broadcasts
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
@@ -30,6 +31,55 @@ _OWN_LAYOUT = (
     "the model passes its own cp or layout to attention, but with no plan seqweave chooses both; "
     "drop them, or pass plan="
 )
+
+
+@recipe(_SDPA)
+def usual_sdpa(
+    function: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """With no tensor as the mask, and all the shards where they are needed."""
+    if not (placed := _placed(function, query, key, value, attn_mask, -2)):
+        return NotImplemented
+    return _attending(partial(sharded_sdpa, *placed.values()), query, placed["cp"])
+
+
+@recipe(attention)
+def usual_attention(
+    function: Function, query: Tensor, key: Tensor, value: Tensor, *, mask: Any, **options: Any
+) -> Any:
+    unusual = "cp", "layout", "kv_layout", "joint", "sinks"
+    if options["return_lse"] or any(options[name] is not None for name in unusual):
+        return NotImplemented
+    if not (placed := _placed(function, query, key, value, mask, -3)):
+        return NotImplemented
+    return _attending(lambda *args, **named: function(*args, **named | placed), query, placed["cp"])
+
+
+def _placed(
+    function: Function, query: Tensor, key: Tensor, value: Tensor, mask: Any, back: int
+) -> dict[str, Any]:
+    """The context and layouts, if the mask is structured and no operand needs to move first."""
+    if mask is not None and not (isinstance(mask, Mask) and Sharded not in map(type, mask.data)):
+        return {}
+    if not (isinstance(key, Sharded) and isinstance(value, Sharded)):
+        return {}
+    if not query.ndim == key.ndim == value.ndim == 4 or not key.sharding.same_as(value.sharding):
+        return {}
+    if not (sides := _sides(function, query, key, value, back)):
+        return {}
+    return {"cp": key.sharding.cp, "layout": sides[0], "kv_layout": sides[1]}
+
+
+def _attending(attend: Function, query: Tensor, cp: ContextParallel) -> Recipe:
+    if isinstance(query, Sharded):
+        return Recipe(query.sharding, instead=attend)
+    return Recipe(None, instead=lambda *a, **named: gradients.finished(attend(*a, **named), cp))
 
 
 @collective(_SDPA)
@@ -146,7 +196,7 @@ def traced_attention(function: Function, *args: Any) -> Any:
 
 def as_call(attend: Function, *flat: Any) -> Any:
     """The op's results, from a function that is called as `seqweave.attention` is."""
-    given = Arguments(*flat)
+    given = arguments_of(*flat)
     if given.deferred_error or given.layout_spec or given.kv_layout_spec:
         refuse(given.deferred_error or _OWN_LAYOUT)
     mask = Mask(given.mask_spec, tuple(given.mask_data)) if given.mask_spec else None

@@ -19,11 +19,11 @@ from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
-from seqweave.models import generators, inputs
+from seqweave.models import devices, generators, inputs
 from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.opening import Opening
 from seqweave.models.steps import Step
-from seqweave.nested import replace
+from seqweave.nested import leaves, replace
 from seqweave.sharded import call, entrances, graph_pass
 from seqweave.sharded.averaging import by_running_ddp
 from seqweave.sharded.sharding import Ranks
@@ -116,10 +116,10 @@ class ShardedRoute:
         """The arguments to run with, and the random states to give back afterwards."""
         given = inputs.by_name(names, args, kwargs)
         if not self.broadcast_inputs:
-            return args, kwargs, self.opening.begin(given, inputs.leaves(given))
-        self.opening.begin({}, inputs.leaves(given))  # and the ranks keep the first one's states
+            return args, kwargs, self.opening.begin(given, leaves(given))
+        self.opening.begin({}, leaves(given))  # and the ranks keep the first one's states
         if not self.cp.check and not is_dynamo_compiling():
-            generators.Generators(inputs.leaves(given)).adopt_first(self.cp._cp_group)
+            generators.Generators(leaves(given)).adopt_first(self.cp._cp_group)
         args, kwargs = inputs.broadcast(self.cp, (args, kwargs))
         return args, kwargs, []
 
@@ -160,8 +160,6 @@ class ShardedRoute:
     def new_call(self) -> call.Call:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
-        if _torch.autograd.functorch_transforms_active():
-            raise ValueError("torch.func cannot transform a parallel model; use autograd.grad")
         return call.Call(self.report_gather, by_running_ddp(self.cp), is_parallel=True)
 
     def _warn_once(self, key: object, message: str) -> None:
@@ -189,6 +187,7 @@ def _entry_point(
         try:
             scope.assign(call.current.cell, "value", inner)
             scope.assign(route, "running", module)
+            args, kwargs = devices.inputs_follow(module, (args, kwargs))
             args, kwargs, own_states = route.begin(names, args, kwargs)
             return route.end(method(*args, **kwargs))
         finally:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqweave import _torch, hooks, scope
+from seqweave import _torch, hooks, host_copies, scope
 from seqweave.context import ContextParallel
 from seqweave.integrations import trainers
+from seqweave.models import devices
 
 _open = scope.PerThread(())  # the contexts that have a step open
 
@@ -23,7 +24,10 @@ class Step:
     @_torch.compiler.never_compiled
     def __init__(self, cp: ContextParallel) -> None:
         self.cp, self.outer = cp, _open.cell.value
-        replay = not torch.compiler.is_dynamo_compiling() and _torch.autograd.in_backward()
+        is_eager = not torch.compiler.is_dynamo_compiling()
+        if is_eager and cp.size > 1 and _torch.autograd.functorch_transforms_active():
+            raise ValueError("torch.func cannot transform a parallel model; use autograd.grad")
+        replay = is_eager and _torch.autograd.in_backward()
         self.opens = cp.size > 1 and not replay and not any(cp is each for each in self.outer)
 
     @_torch.compiler.never_compiled
@@ -31,12 +35,14 @@ class Step:
         if self.opens:
             self.cp._open_forward()
             scope.assign(_open.cell, "value", (*self.outer, self.cp))
+            host_copies.begin_call()
 
     @_torch.compiler.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.opens:
             return
         scope.assign(_open.cell, "value", self.outer)
+        host_copies.end_call()
         if error is None:
             self.cp._close_forward()
         else:
@@ -55,4 +61,5 @@ def _in_step(
     model: nn.Module, method: Callable[..., Any], cp: ContextParallel, /, *args: Any, **kwargs: Any
 ) -> Any:
     with Step(cp):
+        args, kwargs = devices.inputs_follow(model, (args, kwargs))
         return method(*args, **kwargs)

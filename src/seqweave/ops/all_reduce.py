@@ -12,12 +12,15 @@ from seqweave.backends.protocol import cast
 from seqweave.comm.cp_group import CPGroup
 from seqweave.comm.transport import Messages
 from seqweave.encoding import target_of
-from seqweave.ops.effects import define_communicating
+from seqweave.ops.effects import mark_communicating
 
 _ONE_ROUND = 2**10  # elements, up to which a second round costs more than sending everyone all
 
 
-def _all_reduce(tensor: Tensor, handle: Tensor) -> Tensor:
+@torch.library.custom_op(
+    "seqweave::all_reduce", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def all_reduce_op(tensor: Tensor, handle: Tensor) -> Tensor:
     """Each rank adds up one part in order of rank, and sends that to the others."""
     cp_group: CPGroup = target_of(handle)
     fields = {"shape": list(tensor.shape), "dtype": tensor.dtype, "device": tensor.device.type}
@@ -64,10 +67,5 @@ def _messages(method: str, size: int, ranks: int) -> Messages:
     return Messages(method, sends, parts, moved, moved, ([size] * ranks, [size] * ranks))
 
 
-all_reduce_op = define_communicating(
-    "seqweave::all_reduce",
-    "(Tensor tensor, Tensor handle) -> Tensor",
-    _all_reduce,
-    lambda tensor, handle: tensor.new_empty(tensor.shape),
-    torch.Tag.cudagraph_unsafe,
-)
+all_reduce_op.register_fake(lambda tensor, handle: tensor.new_empty(tensor.shape))
+mark_communicating(all_reduce_op)

@@ -33,7 +33,7 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 def run(arguments: Arguments) -> tuple[Tensor, Any]:
     """The output, and its LSE if `return_lse` is set."""
     if torch.compiler.is_compiling() or not _is_unobserved(arguments):
-        if not _can_be_captured(arguments):
+        if _inference_op is None or not _can_be_captured(arguments):
             return attention_op(*arguments)[:2]
         results = _inference_op(*packed.pack(arguments))
         return results[0], results[1] if arguments.return_lse else None
@@ -146,7 +146,7 @@ _inference_op = define_communicating(
     cuda_graphs.OP, f"({packed.SCHEMA}) -> Tensor[]", _infer, _fake_inference
 )
 # What a tracer makes of a call. The results of both begin with the output and the LSE.
-TRACED = _torch.dispatch.overload_of(attention_op), _inference_op
+TRACED = _torch.dispatch.overload_of(attention_op), *filter(None, [_inference_op])
 
 
 def arguments_of(*flat: Any) -> Arguments:

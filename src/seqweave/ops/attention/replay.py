@@ -83,7 +83,7 @@ class Replay:
 
     def is_usable(self, transport: Transport) -> bool:
         """Only the executor lists its work, names it in the profiler, and serves a capture."""
-        watched = transport.records or _torch.distributed.profiling()
+        watched = transport.records or _torch.dispatch.is_profiling()
         return not (watched or hardware.is_capturing(self.kernel.device))
 
     def __call__(self, transport: Transport, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -58,8 +58,7 @@ def tokens(length=11, batch=2):
 
 
 def gathers(record):
-    """Less the one by which the ranks compare their inputs."""
-    return [each.operation for each in record.transfers].count("unshard") - 1
+    return [each.operation for each in record.transfers].count("unshard")
 
 
 def after(function):

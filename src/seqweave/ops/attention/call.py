@@ -157,6 +157,8 @@ def _run(
         raise
 
     def prepare() -> tuple[Schedule, Kernel]:
+        if plan.replay:
+            return plan.replay.schedule, plan.replay.kernel
         schedule = make_schedule(spec, strategy, cp_group.rank)
         return schedule, plan.kernel or _kernel(plan, arguments, spec, schedule, cp_group.transport)
 

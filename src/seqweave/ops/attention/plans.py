@@ -53,6 +53,7 @@ def plan_of(arguments: Arguments, cp_group: CPGroup, fields: dict[str, object]) 
     if signature is not None:
         if len(known) >= _KEPT:
             known.clear()
+            cp_group.repeats.clear()
         known[signature] = plan
     return plan
 

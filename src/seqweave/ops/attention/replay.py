@@ -22,7 +22,7 @@ from seqweave.comm.transport import Transport
 from seqweave.ops.attention.accumulators import merged_output
 from seqweave.ops.attention.executor import Forward
 from seqweave.ops.attention.wire import Wire, in_bytes
-from seqweave.schedule.stages import Buffer, Round
+from seqweave.schedule.stages import Buffer, Round, Schedule
 
 _PLACES = {"query": [0], "key": [1, 2]}  # among query, key and value
 _COLLECTIVES = "alltoall", "allgather"
@@ -36,11 +36,11 @@ class _Fetch(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay:
+    schedule: Schedule  # for a capture, which needs its index tensors, and cannot make them anew
     kernel: Kernel
     options: Options
     fetches: list[_Fetch]
     reduce: Wire | None
-    merges: bool  # what returns is every rank's partial result
     shape: tuple[int, ...]  # of the output
 
     @classmethod
@@ -76,10 +76,10 @@ class Replay:
         options = kernel.options(job, launch, overlapped=False)
         rounds = [each for stage in schedule.forward for each in stage.reduce]
         if not rounds and job.query is schedule.query:
-            return cls(kernel, options, fetches, None, False, shape)
+            return cls(schedule, kernel, options, fetches, None, shape)
         if len(rounds) != 1 or not _returns_all(run, rounds[0], job.query):
             return None
-        return cls(kernel, options, fetches, run.wire(rounds[0], True), schedule.merges_once, shape)
+        return cls(schedule, kernel, options, fetches, run.wire(rounds[0], results=True), shape)
 
     def is_usable(self, transport: Transport) -> bool:
         """Only the executor lists its work, names it in the profiler, and serves a capture."""
@@ -103,13 +103,15 @@ class Replay:
         del tensors
         if (wire := self.reduce) is None:
             return out
-        results = [out, lse.mT.unsqueeze(3)] if self.merges else [out]  # type: ignore[union-attr]
+        results = [out]
+        if lse is not None and self.schedule.merges_once:
+            results.append(lse.mT.unsqueeze(3))
         arrival = self._start(transport, wire, "output", wire.outbox_of(results, self._empty))
         del out, lse, results
         return self._output(wire, _awaited(*arrival))
 
     def _output(self, wire: Wire, inbox: Tensor) -> Tensor:
-        if self.merges:
+        if self.schedule.merges_once:
             return merged_output(*in_bytes(wire.source_slabs[0].slots, inbox))
         slots = [slab.slots[0] for slab in wire.source_slabs]
         out = torch.empty(self.shape, dtype=slots[0].dtype, device=inbox.device)

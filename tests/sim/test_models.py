@@ -1,5 +1,6 @@
 """Whole models over NCCL: one device's results, and at most one more wait for the device."""
 
+import contextlib
 import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from seqweave.backends import self_check
+from seqweave.comm.host_channel import HostChannel
 from seqweave.nested import find, replace
 from tests.models.transformers.models import tiny
 from tests.sim import events
@@ -96,6 +98,22 @@ def on_gpu(keywords, dtype=torch.float32):
     return replace(keywords, torch.Tensor, moved)
 
 
+@contextlib.contextmanager
+def stalls_between(first, last):
+    """The events of `events.between`, among which a collective on the host counts as a wait."""
+    start = HostChannel.start_all_gather
+
+    def noted(channel, message):
+        events.note(events.WAIT, "a collective on the host")
+        return start(channel, message)
+
+    with (
+        mock.patch.object(HostChannel, "start_all_gather", noted),
+        events.between(first, last) as seen,
+    ):
+        yield seen
+
+
 def later_step(model, case):
     """The result and the events of a step after the first, which compares the weights.
 
@@ -149,7 +167,7 @@ def test_nothing_stalls_a_repeated_step_between_its_first_layer_and_its_last(nam
         sw.enable_parallelism(model.to("cuda", dtype), cp)
         for mode in torch.inference_mode, torch.enable_grad:
             for _ in range(2):
-                with mode(), events.between(first, last) as forward:
+                with mode(), stalls_between(first, last) as forward:
                     out = model(**keywords)[0]
                 with events.recording() as backward:
                     if out.requires_grad:
@@ -164,7 +182,8 @@ def test_nothing_stalls_a_decode_step_between_its_first_layer_and_its_last():
         ids = inputs(0)["input_ids"].cuda()
         sw.enable_parallelism(model.to("cuda", torch.bfloat16), cp)
         cache = model(ids, use_cache=True).past_key_values
-        for _ in range(4):
-            with events.between(model.model.layers[0], model.model.layers[-1]) as seen:
+        for step in range(4):
+            with stalls_between(model.model.layers[0], model.model.layers[-1]) as seen:
                 model(ids[:, :1], past_key_values=cache)
+            assert step or seen.waits  # the ranks agree on a new kind of step
         assert not seen.waits and not seen.pageable_copies, seen

@@ -129,14 +129,14 @@ def to_local(tensor: Any) -> Any:
 
 def dry_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call it on whole tensors with no data, so that torch finds the shapes, strides or error."""
-    with _torch.dispatch.without_dispatch_modes() if _is_eager() else contextlib.nullcontext():
+    with _torch.dispatch.without_dispatch_modes() if _hides() else contextlib.nullcontext():
         args, kwargs = replace((args, kwargs), Sharded, empty_whole)
         return function(*args, **kwargs)
 
 
-def _is_eager() -> bool:
+def _hides() -> bool:
     """A graph's symbolic sizes need its modes. A checkpoint's must not see a dry run."""
-    return not torch.compiler.is_compiling()
+    return _torch.dispatch.is_observed() and not torch.compiler.is_compiling()
 
 
 def empty_whole(tensor: Sharded, device: torch.device = _META) -> Tensor:

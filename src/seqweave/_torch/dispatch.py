@@ -35,12 +35,14 @@ function_modes = private("torch.overrides:_get_current_function_mode_stack")
 assert_async = private("torch:_assert_async")
 check = private("torch:_check")
 
-below_autograd = private("torch:_C._AutoDispatchBelowAutograd", torch.no_grad)
+# It also tracks no views.
+below_autograd = private("torch:_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 # Without one of these, an op's body is never called directly.
 is_legacy_batched = private("torch:_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _dispatch_modes = private("torch:_C._len_torch_dispatch_stack", lambda: 1)
 _is_key_included = private("torch:_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
 _transforms_active = private("torch:_C._are_functorch_transforms_active", lambda: True)
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
 _is_tracing = private("torch:_C._is_tracing", lambda: True)
 
 
@@ -48,7 +50,7 @@ def is_observed() -> bool:
     """Whether a dispatch mode, a tracer, a transform or the profiler is to see each operator."""
     return bool(
         _dispatch_modes()
-        or _is_key_included(torch.DispatchKey.PreDispatch)
+        or _is_key_included(_PRE_DISPATCH)
         or _transforms_active()
         or _is_tracing()
         or is_profiling()

@@ -18,7 +18,7 @@ from seqweave import _torch
 from seqweave.nested import replace
 from seqweave.sharded.sharding import Sharding
 
-_META = torch.device("meta")
+_META, _STRIDED = torch.device("meta"), torch.strided
 _make = _torch.dispatch.make_wrapper
 
 
@@ -58,6 +58,7 @@ class Spec:
 
 
 class Sharded(Wrapper):
+    __slots__ = "local", "spec"
     local: Tensor
     spec: Spec
 
@@ -91,7 +92,8 @@ def spec_of(
 
 
 def wrap(local: Tensor, spec: Spec) -> Sharded:
-    tensor: Any = _make(Sharded, spec.shape, spec.strides, dtype=local.dtype, device=_META)
+    # With no offset or memory format. Keywords would take a fifth longer.
+    tensor: Any = _make(Sharded, spec.shape, spec.strides, None, None, local.dtype, _STRIDED, _META)
     tensor.local, tensor.spec = local, spec
     return tensor
 
@@ -127,14 +129,14 @@ def to_local(tensor: Any) -> Any:
 
 def dry_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call it on whole tensors with no data, so that torch finds the shapes, strides or error."""
-    with _torch.dispatch.without_dispatch_modes() if _is_eager() else contextlib.nullcontext():
+    with _torch.dispatch.without_dispatch_modes() if _hides() else contextlib.nullcontext():
         args, kwargs = replace((args, kwargs), Sharded, empty_whole)
         return function(*args, **kwargs)
 
 
-def _is_eager() -> bool:
+def _hides() -> bool:
     """A graph's symbolic sizes need its modes. A checkpoint's must not see a dry run."""
-    return not torch.compiler.is_compiling()
+    return _torch.dispatch.is_observed() and not torch.compiler.is_compiling()
 
 
 def empty_whole(tensor: Sharded, device: torch.device = _META) -> Tensor:

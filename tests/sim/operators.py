@@ -92,6 +92,8 @@ def _compute(op, real, named):
     for argument in _given(op, named):
         if argument.alias_info and argument.alias_info.is_write:
             written |= _write_back(named[argument.name], on_host[argument.name])
+    if name.startswith("_foreach"):  # their kernels count the writes, and not the dispatcher
+        torch.autograd.graph.increment_version(written.values())
     return each_tensor(
         lambda each: written[id(each)] if id(each) in written else device_copy(each, device),
         results,

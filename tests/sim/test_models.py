@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from seqweave.backends import self_check
 from seqweave.nested import find, replace
+from tests.gpu.test_models import build
 from tests.models.transformers.models import tiny
 from tests.sim import events
 from tests.sim.ranks import nccl
@@ -168,3 +169,39 @@ def test_nothing_stalls_a_decode_step_between_its_first_layer_and_its_last():
             with events.between(model.model.layers[0], model.model.layers[-1]) as seen:
                 model(ids[:, :1], past_key_values=cache)
         assert not seen.waits and not seen.pageable_copies, seen
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["llama, packed", "mixture of experts", "wan", "autoencoder"])
+def test_gradients_are_one_devices_with_no_ddp(name):
+    model, inputs, _ = CASES[name](2)
+    with nccl() as cp:
+        alone, parallel = model.cuda(), copy.deepcopy(model)
+        sw.enable_parallelism(parallel, cp)
+        for each in alone, parallel:
+            out = each(**on_gpu(inputs(0)))[0]
+            upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+            out.backward(upstream.cuda())
+    for (path, ours), theirs in zip(parallel.named_parameters(), alone.parameters(), strict=True):
+        assert_close({path: ours.grad}, {path: theirs.grad}, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_large_inputs_and_trained_weights_are_compared_with_one_wait(compiled):
+    with nccl() as cp:
+        model, x = build("cuda")
+        sw.enable_parallelism(model, cp)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        run, waits = torch.compile(model, fullgraph=True, disable=not compiled), []
+        for given in x, x + 1, x:  # the first call, a new input, and one that is known
+            with events.recording() as seen:
+                run(given).float().mean().backward()
+            optimizer.step()
+            waits.append(seen.waits)
+        assert [len(each) for each in waits[1:]] == [1, 1], waits[1:]
+
+        for each in model.parameters():
+            each.detach().add_(cp.rank)
+        with pytest.raises(sw.RankMismatchError, match="models differ"):
+            run(x)

@@ -24,6 +24,7 @@ def check_same_inputs(
     fields: bool = False,
     extras: Tensor | None = None,
     messages: Sequence[str] = (),
+    sampler: Tensor | None = None,
 ) -> Tensor:
     """Raise `RankMismatchError` on all ranks, naming an argument that differs beyond rounding.
 
@@ -34,6 +35,7 @@ def check_same_inputs(
     `extras` are up to 15 int64 on the CPU, which travel in the same handshake. The first few
     must be equal on all ranks: `messages` has one line for each, to raise. The others may differ.
     The result has every rank's, as `[ranks, extras]`, or with `check=False` only this rank's.
+    For `sampler`, see `same_op`.
     """
     extras = integers([]) if extras is None else extras
     if cp.size == 1 or not cp.check:
@@ -50,7 +52,7 @@ def check_same_inputs(
                 plain = leaf is None or isinstance(leaf, (int, str))
                 notes.append(f"{name}={repr(leaf) if plain else type(leaf).__name__}")
     texts = "\n".join(names), "\n".join(notes)
-    return same_op(cp._handle, tensors, *texts, extras, "\n".join(messages), cp.size)
+    return same_op(cp._handle, tensors, *texts, extras, "\n".join(messages), cp.size, sampler)
 
 
 def broadcast(cp: ContextParallel, value: Any) -> Any:

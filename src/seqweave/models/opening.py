@@ -36,10 +36,16 @@ class Opening:
         """`values` may hold generators. Gives the random states to give back after the call."""
         if is_dynamo_compiling():
             own = _numbers_op(self.handle, torch.is_grad_enabled())
-            _settle_op(self.handle, inputs.check_same_inputs(self.cp, arguments, True, own))
+            _settle_op(self.handle, self._exchange(arguments, own))
             return []
-        own = self.numbers(values)
-        return self.settle(inputs.check_same_inputs(self.cp, arguments, True, own))
+        return self.settle(self._exchange(arguments, self.numbers(values)))
+
+    def _exchange(self, arguments: Mapping[str, Any], own: Tensor) -> Tensor:
+        return inputs.check_same_inputs(self.cp, arguments, True, own, sampler=self.handle)
+
+    @property
+    def sample(self) -> Tensor | None:
+        return self.weights.sample
 
     @_torch.compiler.never_compiled
     def end(self) -> None:
@@ -53,7 +59,7 @@ class Opening:
         if self.draws_alike and self.cp.check:
             self._generators = Generators([*values, *self.weights.generators()])
             drawn = self._generators.digests
-        return integers([has_hooks, digest, *drawn])
+        return integers([has_hooks, *drawn, digest])
 
     def settle(self, numbers: Tensor) -> States:
         """Act on every rank's `numbers`."""
@@ -61,10 +67,10 @@ class Opening:
         Ranks.of(self.cp).has_parameter_hooks |= any(each[0] for each in seen)
         if (channel := cp_group.peers) is None:
             return []
-        self.weights.settle(channel, [each[1] for each in seen])
+        self.weights.settle(channel, [each[-1] for each in seen])
         if self._generators is None:
             return []
-        return self._generators.adopt_first(cp_group, [each[2:] for each in seen])
+        return self._generators.adopt_first(cp_group, [each[1:-1] for each in seen])
 
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from seqweave import _torch, hooks
 from seqweave.comm.host_channel import HostChannel
-from seqweave.encoding import freeze
 from seqweave.errors import RankMismatchError
 from seqweave.models import generators
 
@@ -101,6 +100,7 @@ class Weights:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.sample: Tensor | None = None  # of the changed tensors, still on their device
         self._survey: _Survey | None = None
         self._stamps: list[Any] = []
         self._settings: list[Any] = []
@@ -117,7 +117,8 @@ class Weights:
         return _torch.autograd.any_gradient_hooks(filter(_is_plain, tensors))
 
     def digest(self) -> int:
-        """Of what has changed since the last call. This begins a call."""
+        """Of what has changed since the last call, short of `sample`'s values. This begins a call."""
+        self.sample = None
         if not self._survey or self._survey.read_structure() != self._survey.structure:
             self._survey, self._agreed = _Survey(self.model), False
             self._settings, self._stamps = self._survey.read_settings(), []
@@ -134,8 +135,9 @@ class Weights:
         self._trained |= torch.is_grad_enabled()
         if not self._agreed:
             return COMPARE
-        sample = self._sample([tensors[n] for n in changed]) if changed else b""
-        return 1 + zlib.crc32(repr((changed, settings)).encode() + sample)
+        if changed:
+            self.sample = self._sample([tensors[n] for n in changed])
+        return 1 + zlib.crc32(repr((changed, settings)).encode())
 
     def end_call(self) -> None:
         if self._survey:
@@ -152,7 +154,7 @@ class Weights:
         )
         return {name: new for name, old, new in found if old != new and name not in self._own}
 
-    def _sample(self, tensors: list[Any]) -> bytes:
+    def _sample(self, tensors: list[Any]) -> Tensor:
         """Other tensors at each call, so that all have their turn."""
         stride = math.ceil(len(tensors) / _SAMPLED)
         chosen = [
@@ -161,7 +163,7 @@ class Weights:
             if _is_whole(each)
         ]
         parts = [each[:: max(len(each) // _SAMPLE, 1)].float() for each in chosen]
-        return freeze(_joined(parts)).content
+        return _joined(parts)
 
     def settle(self, channel: HostChannel, digests: list[int]) -> None:
         """Given every rank's digest, raise on all of them if their copies differ."""
@@ -257,8 +259,8 @@ def _sums(tensor: Tensor) -> Tensor:
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:
-    """On the CPU, with one wait for the device."""
+    """On one device, so that reading them takes one wait."""
     if not vectors:
         return torch.zeros(0, device="cpu")
     device = next((each.device for each in vectors if not each.is_cpu), "cpu")
-    return torch.cat([each.to(device, non_blocking=True) for each in vectors]).cpu()
+    return torch.cat([each.to(device, non_blocking=True) for each in vectors])

@@ -35,8 +35,11 @@ def rounds(tensor: Tensor) -> bool:
 
 def digests(tensors: Sequence[Tensor]) -> list[bytes]:
     """Equal integers have equal digests. Equal floats do if they lie alike, on a like device."""
-    _spot_check(tensors)
-    return _remembered(tensors, _digests)
+    kept = [each for each in tensors if _counts_changes(each)]
+    samples = [_sample(each).to("cpu", non_blocking=True) for each in kept]
+    found = _remembered(tensors, _digests, kept)
+    written = list(map(_was_written, kept, samples))
+    return _remembered(tensors, _digests) if any(written) else found
 
 
 def sketches(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -49,14 +52,14 @@ def forget(tensors: Sequence[Tensor]) -> None:
         _known_of(tensor).clear()
 
 
-def _spot_check(tensors: Sequence[Tensor]) -> None:
+def _was_written(tensor: Tensor, sample: Tensor) -> bool:
     """A version misses writes through `.data`, by a collective and by a custom kernel."""
-    kept = [each for each in tensors if _counts_changes(each)]
-    for tensor, (sample,) in zip(kept, _on_host([[_sample(each)] for each in kept]), strict=True):
-        known, content = _known_of(tensor), freeze(sample).content
-        if known.get(_sample) != content:
-            known.clear()
-            known[_sample] = content
+    known, content = _known_of(tensor), freeze(sample).content
+    if known.setdefault(_sample, content) == content:
+        return False
+    known.clear()
+    known[_sample] = content
+    return True
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -71,10 +74,10 @@ def _sample(tensor: Tensor) -> Tensor:
     return _real(tensor[tuple(grid)])
 
 
-def _remembered(tensors: Sequence[Tensor], find: Callable[[list[Tensor]], list[Any]]) -> list[Any]:
+def _remembered(tensors: Sequence[Tensor], find: Callable[..., list[Any]], *rest: Any) -> list[Any]:
     known = [_known_of(each) for each in tensors]
     new = [(each, own) for each, own in zip(tensors, known, strict=True) if find not in own]
-    for (_, own), result in zip(new, find([each for each, _ in new]), strict=True):
+    for (_, own), result in zip(new, find([each for each, _ in new], *rest), strict=True):
         own[find] = result
     return [own[find] for own in known]
 
@@ -98,10 +101,10 @@ def _known_of(tensor: Tensor) -> dict[Hashable, Any]:
     return views[view][1]
 
 
-def _digests(tensors: list[Tensor]) -> list[bytes]:
+def _digests(tensors: list[Tensor], in_flight: Sequence[Tensor] = ()) -> list[bytes]:
     orders = [_memory_order(each) for each in tensors]
     values = [_real(each.permute(order)) for each, order in zip(tensors, orders, strict=True)]
-    summaries = _on_host([_summary(each, each.dtype in _MULTIPLIED) for each in values])
+    summaries = _on_host([_summary(each, each.dtype in _MULTIPLIED) for each in values], in_flight)
     # An infinity or a NaN hides the rest of its row.
     hidden = [
         at for at, (_, *rows) in enumerate(summaries) if rows and not rows[0].isfinite().all()
@@ -170,10 +173,11 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _on_host(summaries: list[list[Tensor]]) -> list[list[Tensor]]:
-    """With one wait for each device, however many tensors there are."""
+def _on_host(summaries: list[list[Tensor]], in_flight: Sequence[Tensor] = ()) -> list[list[Tensor]]:
+    """With one wait for each device, which also ends the copies that began from `in_flight`."""
     copies = [[part.to("cpu", non_blocking=True) for part in parts] for parts in summaries]
-    for device in {parts[0].device for parts in summaries if not parts[0].is_cpu}:
+    sources = *in_flight, *(parts[0] for parts in summaries)
+    for device in {each.device for each in sources if not each.is_cpu}:
         torch.accelerator.current_stream(device).synchronize()
     return copies
 

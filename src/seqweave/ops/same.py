@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,11 +32,15 @@ def same_op(
     extras: Tensor,
     messages: str,
     ranks: int,
+    sampler: Tensor | None,
 ) -> Tensor:
     """Every rank's `extras`, which travel in the same handshake. Only the compiler reads `ranks`.
 
     `names` has a line for each tensor, `notes` a line `name=text` for each other value, and
     `messages` a line for each of the leading extras, which must be equal on all ranks.
+
+    `sampler` is the handle of an object whose `sample`, unless it is None, is read with the same
+    wait for the device as the tensors. Its checksum is added to the last of the extras.
     """
     cp_group: CPGroup = target_of(handle)
     described = defaultdict(list)
@@ -49,9 +54,14 @@ def same_op(
     fields = {"operation": "a model's forward", "arguments": str(sorted(described)), **fields}
     # While a CUDA graph is being captured, the device has no values to give.
     named = [(name, each) for name, each in named if not hardware.is_capturing(each.device)]
-    own = digest(repr(digests([each for _, each in named])), 8)
+    sample = None if sampler is None else target_of(sampler).sample
+    sampled = [] if sample is None or hardware.is_capturing(sample.device) else [sample]
+    found = digests([*(each for _, each in named), *sampled])
+    own = digest(repr(found[: len(named)]), 8)
     terms = cp_group.terms(fields, traffic=[each.shape for _, each in named])  # to find the script
     numbers = [int.from_bytes(own, "little", signed=True), *extras.tolist()]
+    if sampled:
+        numbers[-1] += zlib.crc32(found[-1])
     theirs = cp_group.agree(terms, None, numbers)
     values, *columns = zip(*theirs, strict=True)
     if _others(values) and (channel := cp_group.peers) and _difference(channel, named):
@@ -107,7 +117,7 @@ def _named(ranks: Iterable[int]) -> str:
 
 @same_op.register_fake
 def _(handle: Tensor, tensors: list[Tensor], *rest: Any) -> Tensor:
-    _, _, extras, _, ranks = rest
+    _, _, extras, _, ranks, _ = rest
     return extras.new_empty(ranks, len(extras))
 
 

@@ -13,7 +13,7 @@ import seqweave as sw
 from seqweave.backends.kernels.flash import CudaFlash
 from seqweave.backends.kernels.math import Math
 from tests.backends.stand_ins.machine import fresh_registry, machine
-from tests.reference import causal, compare, inputs
+from tests.reference import causal, compare, inputs, reference
 
 RIGHT = Math()
 
@@ -127,7 +127,9 @@ def test_a_fault_is_refused_at_first_use_with_the_reason(fault, dtype):
 def test_a_fault_in_a_feature_does_not_refuse_a_call_without_it(fault):
     with fresh_registry():
         sw.register_backend(Wrapped(**FAULTS[fault][0]))
-        torch.testing.assert_close(attend(), attend(backend="math"))
+        tensors = inputs(6)
+        out = sw.attention(*tensors, backend="wrapped")
+    torch.testing.assert_close(out.double(), reference(*tensors)[0], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.ranks(2)

@@ -60,6 +60,8 @@ def random_call(seed, name, backend):
     queries = rng.choice([keys, keys, rng.randint(1, 60)])
     mask, twin = random_mask(rng, batch, heads, queries, keys, dense=backend.takes_bias)
     size, value_size = rng.choice([(16, 16), (16, 16), (12, 5)])
+    if name.startswith("flash_4") and heads > kv_heads:  # its backward on sm90 needs one size
+        value_size = size
     shapes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "value_size": value_size}
     tensors = inputs(queries, keys, size=size, dtype=torch.float16, **shapes)
     layouts = random_layout(rng, queries, ranks), random_layout(rng, keys, ranks)

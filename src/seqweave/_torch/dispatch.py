@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ _TRACING = (
 )
 
 HigherOrderOperator = private("torch._ops:HigherOrderOperator")
-DisableTorchFunction = private("torch:_C.DisableTorchFunction")
 DisableTorchFunctionSubclass = private("torch:_C.DisableTorchFunctionSubclass")
 _OPS = private("torch._ops:OpOverload"), private("torch._ops:OpOverloadPacket")
 without_dispatch_modes = private(
@@ -42,6 +41,9 @@ _dispatch_modes = private("torch:_C._len_torch_dispatch_stack", lambda: 1)
 _is_key_included = private("torch:_C._dispatch_tls_is_dispatch_key_included", lambda _: True)
 _transforms_active = private("torch:_C._are_functorch_transforms_active", lambda: True)
 _is_tracing = private("torch:_C._is_tracing", lambda: True)
+_function_mode_count = private("torch:_C._len_torch_function_stack")
+_pop_mode, _push_mode = private("torch.overrides:_pop_mode"), private("torch.overrides:_push_mode")
+_NOTHING = contextlib.nullcontext()
 
 
 def is_observed() -> bool:
@@ -52,8 +54,23 @@ def is_observed() -> bool:
         or _transforms_active()
         or _is_tracing()
         or is_profiling()
-        or not DisableTorchFunction
+        or not (_function_mode_count and _pop_mode and _push_mode)
     )
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[None]:
+    """Set the caller's aside. To switch them off would also stop a kernel's own, such as flex's."""
+    return _modes_set_aside() if _function_mode_count() else _NOTHING
+
+
+@contextlib.contextmanager
+def _modes_set_aside() -> Iterator[None]:
+    modes = [_pop_mode() for _ in range(_function_mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 def is_profiling() -> bool:

@@ -67,7 +67,7 @@ def _is_unobserved(arguments: Arguments, *others: Tensor) -> bool:
 @_torch.compiler.never_compiled
 def _directly(body: Callable[..., Any], *arguments: Any) -> Any:
     """As the dispatcher would call it."""
-    with _torch.dispatch.DisableTorchFunction(), _torch.dispatch.below_autograd():
+    with _torch.dispatch.without_function_modes(), _torch.dispatch.below_autograd():
         return body(*arguments)
 
 

@@ -18,7 +18,7 @@ from tests.models.models import (
     tokens,
     twins,
 )
-from tests.reference import EXACT
+from tests.reference import EXACT, gradient, summed
 
 KINDS = pytest.mark.parametrize("kind", [SdpaAttention, OwnAttention])
 MODES = pytest.mark.parametrize("reentrant", [False, True])
@@ -32,6 +32,8 @@ def assert_on_shards(cp, layout, model, alone, run=None, **keywords):
     found = cp.unshard((run or model)(cp.shard(x, layout), **keywords), layout)
     assert_close(found, expected, **EXACT)
     found.square().sum().backward(), expected.square().sum().backward()
+    for each in model.parameters():  # as DDP would
+        each.grad = summed(gradient(each)) / cp.size
     assert_same_gradients(model, alone)
 
 

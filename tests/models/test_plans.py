@@ -238,7 +238,7 @@ def test_inputs_that_differ_are_named():
 def test_a_rank_that_skips_a_block_is_told_the_layers():
     model, _ = twins(Stack(), plan={"": {"x": sw.Split(1)}, "norm": sw.Gather(1)})
     if torch.distributed.get_rank() == 1:
-        del model.blocks[0]
+        model.blocks[0].forward = lambda x, *_, **__: x
     with pytest.raises(sw.RankMismatchError, match=r"blocks.0.own on ranks 0, 2; blocks.1.own on"):
         model(tokens(6))
 

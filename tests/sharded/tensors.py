@@ -52,6 +52,8 @@ def unshard(tensor):
     pull(tensor)
     ranks = torch.tensor([rank for rank, count in tensor.sharding.runs for _ in range(count)])
     assert tensor.size(tensor.sharding.dim) == len(ranks)
+    dist.all_gather_object(strides := [None] * dist.get_world_size(), tensor.stride())
+    assert len(set(strides)) == 1, f"the ranks lay it out differently: {strides}"
     return Joined.apply(tensor.local, tensor.sharding.dim, ranks)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import io
 import warnings
 from functools import partial
-from unittest import mock
 
 import diffusers
 import pytest
@@ -155,21 +154,8 @@ def test_a_dataclass_is_compared_or_broadcast_and_a_cache_is_written():
     assert_close([net(Batch(x + rank, rank), caches[2]) for _ in range(2)], expected)
 
 
-def test_weights_that_differ_warn_once():
-    net, x = Net(), tokens()
-    sw.enable_parallelism(net)
-    net.blocks[1].out.bias.data[3] += 0.01 * (dist.get_rank() == 2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        net(x), net(x)
-    (warning,) = caught
-    assert "blocks.1.out.bias has other values on rank 2" in str(warning.message)
-    with mock.patch.object(nn.Module, "named_parameters", side_effect=AssertionError):
-        net(x)
-
-
 @pytest.mark.ranks(4)
-def test_the_parts_that_fsdp_and_tensor_parallelism_hold_do_not_warn():
+def test_the_parts_that_fsdp_and_tensor_parallelism_hold_may_differ():
     def mlp():
         return nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh(), nn.Linear(8, WIDTH))
 

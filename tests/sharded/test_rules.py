@@ -330,11 +330,13 @@ GATHERED = {
     "reflection": lambda x, y, w: F.pad(x.repeat(1, 2, 1, 1).movedim(1, -1)[0], (1, 1), "reflect"),
     "to Python": lambda x, y, w: (x.tolist(), bool((x > 0).any())),
 }
-MOVE_ROWS = "other owners", "convolution", "reflection"  # these gather only for some owners
+# These move a few rows, and gather only for some owners.
+MOVE_ROWS = "other owners", "convolution", "reflection", "index in place"
 
 # Each runs with both lists of owners. In the second, one rank has one token and another has none.
 EDGE_OWNERS = [0, 1, 2, 2, 1, 0], [0, 2, 2, 2, 2]
 EDGES = {
+    "padding of heads": lambda x, y, w: F.pad(x.transpose(1, 2), (0, 0, 0, 3)),
     "spread of equal values": lambda x, y, w: (x * (w[:, :1] > 0)).std(1),
     "infinite extreme": lambda x, y, w: w[:, 0] + Finite.apply((x - torch.inf).amax(1)),
     "mean of other types": lambda x, y, w: (

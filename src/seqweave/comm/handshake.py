@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from seqweave.comm import lookout
 from seqweave.comm.host_channel import HostChannel
-from seqweave.comm.script import Call
+from seqweave.comm.script import Entry
 from seqweave.comm.terms import Terms, digest
 from seqweave.errors import CommunicationError, RankMismatchError
 
@@ -29,7 +29,7 @@ NUMBERS = 16  # the most integers of its own that a rank may pass to the others
 _SHOWN = 200  # characters of a value or of an error
 _MESSAGE = struct.Struct(f"<16s16s?q8sq{8 * NUMBERS}s{_SHOWN}s")
 
-Pad = Callable[[Call], None]
+Pad = Callable[[Entry], None]
 
 
 class _Message(NamedTuple):

@@ -18,7 +18,7 @@ _LONGEST = 2**14  # calls; a longer step, such as a whole generation, is kept in
 
 
 @dataclass
-class Call:
+class Entry:
     place: tuple[str, str]
     traffic: bytes
     rounds: list[Any] | None = field(default=None, compare=False)  # None: the ranks must ask
@@ -26,15 +26,15 @@ class Call:
 
 class _Step:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[Entry] = []
         self.firsts: dict[Hashable, int] = {}  # where each of the `keys` first occurs
 
-    def keys(self, call: Call) -> tuple[Hashable, Hashable]:
+    def keys(self, call: Entry) -> tuple[Hashable, Hashable]:
         """By which to find a call like this next one: an equal one, or one in the same place."""
         opens = not self.calls
         return (opens, call.place, call.traffic), (opens, call.place)
 
-    def append(self, call: Call) -> None:
+    def append(self, call: Entry) -> None:
         for key in self.keys(call):
             self.firsts.setdefault(key, len(self.calls))
         self.calls.append(call)
@@ -51,10 +51,10 @@ class Script:
         self._known: deque[_Step] = deque(maxlen=_KNOWN)  # the latest first
         self._open = self._opening = self._void = False
         self._step = _Step()
-        self._source: list[Call] = []  # the step that is being followed, which may be this one
+        self._source: list[Entry] = []  # the step that is being followed, which may be this one
         self._at = 0
         # What has taken the place of an operation's traffic in it.
-        self._resized: dict[tuple[str, bytes], Call] = {}
+        self._resized: dict[tuple[str, bytes], Entry] = {}
 
     def open(self) -> None:
         """Its first call asks. Until then the peers may still be in the last step's stretch."""
@@ -79,17 +79,17 @@ class Script:
     def forget_step(self) -> None:
         self._step, self._source, self._at, self._resized = _Step(), [], 0, {}
 
-    def expected(self, later: int = 0) -> Call | None:
+    def expected(self, later: int = 0) -> Entry | None:
         """The call that a peer may make next without asking, or so many calls later."""
         call = self._upcoming(later)
         fits = len(self._step.calls) + later < _LONGEST
         return call if call and fits and call.rounds is not None else None
 
-    def match(self, terms: Terms, later: int = 0) -> Call | None:
+    def match(self, terms: Terms, later: int = 0) -> Entry | None:
         call = self.expected(later) if self._open and not self._opening else None
         return call if call and (call.place, call.traffic) == (terms.place, terms.traffic) else None
 
-    def advance(self, terms: Terms | None = None) -> Call:
+    def advance(self, terms: Terms | None = None) -> Entry:
         """Past the expected call, which this rank makes on these terms, or else pads."""
         call = self.expected()
         assert call is not None, "all ranks have the same script"
@@ -105,7 +105,7 @@ class Script:
         self.stretch, self._void = self.stretch + 1, False
         return unasked
 
-    def hear(self, terms: Terms) -> Call | None:
+    def hear(self, terms: Terms) -> Entry | None:
         """Note a call that the ranks have agreed on, and expect what followed it before."""
         if len(self._step.calls) >= _LONGEST and self._open and not self._opening:
             self.close()
@@ -115,7 +115,7 @@ class Script:
             self.forget_step()
         if not self._open:
             return None
-        call, upcoming = Call(terms.place, terms.traffic), self._upcoming()
+        call, upcoming = Entry(terms.place, terms.traffic), self._upcoming()
         equal, placed = self._step.keys(call)
         if call == upcoming:
             self._at += 1
@@ -136,9 +136,9 @@ class Script:
                 return True
         return False
 
-    def _upcoming(self, later: int = 0) -> Call | None:
+    def _upcoming(self, later: int = 0) -> Entry | None:
         if self._at + later >= len(self._source):
             return None
         call = self._source[self._at + later]
         new = self._resized.get((call.place[0], call.traffic))
-        return Call(call.place, new.traffic, new.rounds) if new else call
+        return Entry(call.place, new.traffic, new.rounds) if new else call

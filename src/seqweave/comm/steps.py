@@ -15,7 +15,7 @@ from seqweave import _torch
 from seqweave.backends import hardware
 from seqweave.comm.handshake import Handshake, Pad, announce_failure, two_threads
 from seqweave.comm.host_channel import HostChannel
-from seqweave.comm.script import Call
+from seqweave.comm.script import Entry
 from seqweave.comm.terms import Terms
 from seqweave.errors import CommunicationError
 
@@ -94,7 +94,7 @@ def _runs_step(channel: HostChannel) -> bool:
     return channel.step is threading.current_thread() or _torch.autograd.in_backward()
 
 
-def begin_call(channel: HostChannel) -> Call | None:
+def begin_call(channel: HostChannel) -> Entry | None:
     """The script's entry for the call that was just proposed. The peers may now count on it."""
     (call, terms), channel.agreed = channel.agreed or (None, None), None
     if terms:

@@ -19,7 +19,7 @@ from seqweave.comm.device_channel import DeviceChannel, backends_of, open_device
 from seqweave.comm.handshake import Handshake
 from seqweave.comm.host_channel import HostChannel, Work, channel_for
 from seqweave.comm.record import Record, Transfer
-from seqweave.comm.script import Call
+from seqweave.comm.script import Entry
 
 ALIGNMENT = 16  # bytes; kernels read received tensors where they lie
 
@@ -101,7 +101,7 @@ class Transport:
     def end_call(self) -> None:
         self.buffers.end_call(keep=self._recorded_streams and not self.graphed)
 
-    def pad(self, call: Call) -> None:
+    def pad(self, call: Entry) -> None:
         """Make a call's rounds with zeros, for peers that have begun it."""
         for messages, outbox, inbox, device in call.rounds or ():
             self.begin_call(device, None)

@@ -117,7 +117,7 @@ class Weights:
         return _torch.autograd.any_gradient_hooks(filter(_is_plain, tensors))
 
     def digest(self) -> int:
-        """Of what has changed since the last call, short of `sample`'s values. This begins a call."""
+        """Of what has changed since the last call, apart from `sample`. This begins a call."""
         self.sample = None
         if not self._survey or self._survey.read_structure() != self._survey.structure:
             self._survey, self._agreed = _Survey(self.model), False

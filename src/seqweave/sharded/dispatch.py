@@ -37,7 +37,7 @@ _MOST_RECIPES = 2**14
 _OWN_NAMESPACES = "aten.", "prim", "seqweave."
 
 
-class _State(threading.local):
+class _Thread(threading.local):
     applies = 0  # the calls of `Function.apply` that seqweave has seen begin, and not yet end
     in_pass = False  # the graph pass is running the rules
 
@@ -50,7 +50,7 @@ class _State(threading.local):
             self.in_pass = outer
 
 
-state = _State()
+state = _Thread()
 
 
 @_torch.compiler.never_compiled
@@ -85,8 +85,11 @@ def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any 
     """C++ has got past the rules, as `torch.tensor(x)` does. This is below autograd."""
     if op is torch.ops.aten.detach.default:
         return args[0].detach()
-    if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:
-        return result  # which autograd would have done, were it not inference mode
+    if op is torch.ops.aten.detach_.default:
+        return args[0].detach_()
+    if op is torch.ops.aten.to.device:  # only inference mode leaves it whole
+        tensor, device, *rest = args
+        return tensor.to(tensor.device if device.type == "meta" else device, *rest, **kwargs or {})
     tracked = any(map(gradients.needs_gradient, find((args, kwargs), Wrapper)))
     if tracked or not _torch.dispatch.is_functional(op):
         raise ValueError(

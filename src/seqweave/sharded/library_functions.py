@@ -107,7 +107,7 @@ def _run(key: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _shapes(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """By the rule on one rank, since the function may launch a kernel that takes no fake tensor."""
-    key = name.partition(" ")[0]
+    key, kwargs = name.partition(" ")[0], dict(kwargs)  # the tracer's cannot be changed
     with _torch.compiler.as_compiling(), state.passing():
         if key in _tokens and binds(_tokens[key][0], len(args), tuple(kwargs)):
             rule, argument, dim = _tokens[key]

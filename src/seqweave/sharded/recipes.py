@@ -93,6 +93,7 @@ class Recipe:
             return None
         if not isinstance(operand, Sharded):
             wanted = self.part(operand) if self.part else None
+            self.is_thin |= wanted is not None and wanted.owners.is_thin
             return _as_whole(self.cp) if wanted is None else _as_rows(wanted)
         wanted = self.part(operand) if self.part else operand.sharding
         if wanted is not None and wanted.same_as(operand.sharding):

@@ -45,10 +45,7 @@ def full_tensor(tensor: Sharded, average: bool = False) -> Tensor:
     Backward takes this rank's rows. With `average` the ranks' gradients may differ, and it takes
     those of their mean.
     """
-    order, sharding = memory_order(tensor), tensor.sharding
-    is_permuted = order != sorted(order)
-    local = tensor.local.permute(order) if is_permuted else tensor.local
-    sharding = sharding.at(order.index(sharding.dim))
+    local, sharding = tensor.local, tensor.sharding
     if not gradients.needs_gradient(local):
         whole = _unshard(sharding, local)
     elif average:
@@ -58,7 +55,8 @@ def full_tensor(tensor: Sharded, average: bool = False) -> Tensor:
         whole = gradients.linear(
             local, partial(_unshard, sharding), partial(take, sharding=sharding)
         )
-    return unpermuted(whole, order) if is_permuted else whole
+    order = memory_order(tensor)
+    return whole if order == sorted(order) else unpermuted(whole.permute(order).contiguous(), order)
 
 
 def full_tensors(value: Any) -> Any:

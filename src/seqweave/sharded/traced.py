@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,3 +111,12 @@ PROTOCOL = {
     "__tensor_unflatten__": staticmethod(Traced.__tensor_unflatten__),
     "__getattr__": _getattr,
 }
+
+
+def _on_wholes(op: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = replace((args, dict(kwargs)), Traced, Traced.whole)
+    return op(*args, **kwargs)
+
+
+if _flex := _torch.kernels.flex_attention_op:  # a higher-order op skips `__torch_dispatch__`
+    _flex.py_impl(Traced)(partial(_on_wholes, _flex))

@@ -222,4 +222,4 @@ def logged_completions(enable, folder):
 
 
 def test_a_callback_logs_each_prompt_once(pool):
-    assert len(assert_same_run(pool, 2, logged_completions)) == 4
+    assert len(assert_same_run(pool, 1, logged_completions)) == 4

@@ -17,7 +17,7 @@ from seqweave import hooks
 from seqweave.sharded.redistribute import full_tensors, shard
 from seqweave.sharded.rulebook import Function, collective, decomposition, spellings
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, from_local
+from seqweave.sharded.tensor import Sharded, from_local, to_local
 
 _COMPARISONS = "lt le gt ge sub __lt__ __le__ __gt__ __ge__ __sub__"
 _OUTER = frozenset(function for name in _COMPARISONS.split() for function in spellings(name))
@@ -74,11 +74,12 @@ def selection_mask(function: Function, topk_indices: Sharded, kv_length: int) ->
 
 @collective("transformers:build_attention_mask_from_topk")
 def attention_mask(
-    function: Function, config: Any, topk_indices: Sharded, *args: Any, **kwargs: Any
+    function: Function, config: Any, topk_indices: Sharded, query_states: Tensor, kv_length: int
 ) -> Any:
-    if not _by_rows(topk_indices) or Sharded in map(type, (*args, *kwargs.values())):
+    """It reads only the dtype and the device of the queries."""
+    if not _by_rows(topk_indices):
         return NotImplemented
-    mask = function(config, topk_indices.local, *args, **kwargs)
+    mask = function(config, topk_indices.local, to_local(query_states), kv_length)
     return None if mask is None else _same_rows(mask, topk_indices)
 
 

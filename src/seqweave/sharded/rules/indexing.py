@@ -66,7 +66,8 @@ def get_token(function: Function, tensor: Tensor, index: Any) -> Any:
     items[place] = 0
     whole = dry_run(Tensor.narrow, tensor, old.dim, at, 1)
     one = view_of(tensor.local[(*[slice(None)] * old.dim, found[1])], found[0], whole)
-    return gather_first(function, (one, tuple(items)), {}, name=None)
+    in_a_loop = 1 < at < old.length - 2  # over the tokens, as a rule, which gathers them all
+    return gather_first(function, (one, tuple(items)), {}, "indexing" if in_a_loop else None)
 
 
 @recipe("__getitem__")

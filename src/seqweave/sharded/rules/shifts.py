@@ -10,7 +10,7 @@ from torch import Tensor
 from seqweave.sharded import runs
 from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.stretches import fetch, locally, moved, readable, spans
-from seqweave.sharded.tensor import Sharded, from_local
+from seqweave.sharded.tensor import Sharded, dry_run, from_local, memory_order
 
 
 @decomposition("pad")
@@ -49,7 +49,7 @@ def pad(
     if min(before, after) < 0 or (mode != "constant" and min(sizes) < 0):
         return NotImplemented
     if before == after == 0:
-        result = locally(tensor, lambda rows: function(rows, sizes, mode, value))
+        result: Any = locally(tensor, lambda rows: function(rows, sizes, mode, value))
         result.padded = getattr(tensor, "padded", 0)
         return result
     own, rank = readable(old), old.cp.rank
@@ -70,6 +70,9 @@ def pad(
         result = locally(widened, lambda rows: function(rows, sizes, mode, value))
     else:
         return NotImplemented
+    # A rank that adds no rows may get another order in memory.
+    order = memory_order(dry_run(function, tensor, pad, mode, value))
+    result = from_local(result.local, new, order)
     result.padded = before  # tells a window that follows which rows were there before
     return result
 

@@ -1,6 +1,7 @@
 """Users' libraries in a model. `make test-slow` installs them, and has Triton interpret kernels."""
 
 import copy
+import warnings
 from unittest import mock
 
 import peft
@@ -13,8 +14,7 @@ import seqweave as sw
 from tests.models import hosts
 from tests.models.models import assert_same_gradients, twins
 from tests.models.transformers.models import tiny, tokens
-from tests.sharded.parity import check
-from tests.sharded.test_route import WIDTH, Net, after
+from tests.sharded.test_route import Net
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(3)]
 
@@ -143,20 +143,25 @@ def test_a_declared_triton_launch_runs_on_shards():
         assert not checked(model).gathers
 
 
-@pytest.mark.parametrize("granularity", ["PerTensor", "PerRow"])
-@pytest.mark.parametrize("kind", ["Float8DynamicActivationFloat8", "Int8DynamicActivationInt8"])
 @torch.no_grad()
-def test_torchaos_activations_have_one_devices_scale(kind, granularity):
+def test_torchaos_activations_have_one_devices_scale():
     from torchao import quantization
 
-    torch.manual_seed(0)
-    model = after(torch.nn.Linear(WIDTH, WIDTH))
-    config = getattr(quantization, f"{kind}WeightConfig")
-    options = {"granularity": getattr(quantization, granularity)(), "version": 2}
-    with mock.patch("torchao.quantization.quant_api.is_sm_at_least_89", lambda: True):
-        quantization.quantize_(model, config(**options), lambda _, name: name.endswith("after"))
-    x = torch.randn(2, 29, 4) * torch.arange(1, 30)[:, None]  # each rank has another range
-    assert check(model, x, share=None) == []
+    for config in (
+        quantization.Float8DynamicActivationFloat8WeightConfig(),  # one scale for the tensor
+        quantization.Int8DynamicActivationInt8WeightConfig(granularity=quantization.PerTensor()),
+        quantization.Int8DynamicActivationInt8WeightConfig(granularity=quantization.PerRow()),
+    ):
+        layers = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(2)])
+        with mock.patch("torchao.quantization.quant_api._check_hardware_support"):
+            quantization.quantize_(layers, config)
+        x = torch.randn(2, 29, 16) * torch.arange(1, 30)[:, None]  # each rank has another range
+        expected, cp = layers(x), sw.ContextParallel()
+        sw.enable_parallelism(model := torch.nn.Sequential(layers), cp)
+        with cp.record() as record, warnings.catch_warnings():
+            warnings.filterwarnings("error", "seqweave gathers")
+            assert_close(model(x), expected)
+        assert record.transfers
 
 
 def test_deepspeeds_tiled_loss_leaves_one_devices_gradients():

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -233,3 +234,29 @@ def test_a_refusal_in_a_whole_graph_is_still_a_value_error():
     model, _ = twins(Still(causal=False).double(), sharded_inputs=True)
     with pytest.raises(ValueError, match="all of Still ran without seqweave"):
         compiled(model)(tokens(5), tokens(5))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "build", [hosts.flux, pytest.param(hosts.qwen_image, marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_dynamic_shapes_keep_attention_sharded(build):
+    torch.compiler.reset()
+    (model, call), cp = build(), sw.ContextParallel()
+    model, alone = twins(model, cp)
+    model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend="aot_eager")
+    with cp.record() as record, warnings.catch_warnings():
+        warnings.filterwarnings("error", "seqweave gathers")
+        assert_close(model(**call).sample, alone(**call).sample, **CLOSE)
+    assert any(each.operation == "forward" for each in record.transfers)
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_is_unpacked_by_assignment():
+    def function(x):
+        query, key, value = torch.stack([x, x.sin(), x.cos()])
+        return query * key + value
+
+    model, alone = one_block(function)
+    assert_twins(compiled(model), alone, test_route.tokens(), close=CLOSE)

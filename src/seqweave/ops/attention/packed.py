@@ -19,10 +19,11 @@ _TEXTS = slice(Arguments._fields.index("layout_spec"), Arguments._fields.index("
 
 def pack(given: Arguments) -> tuple[Any, ...]:
     """This can be traced."""
-    groups = [[] if each is None else [each] for each in given[_OPTIONAL]]
+    values: tuple[Any, ...] = given
+    groups = [[] if each is None else [each] for each in values[_OPTIONAL]]
     groups += [list(given.layout_data), list(given.kv_layout_data), list(given.mask_data)]
     counts = " ".join([str(len(each)) for each in groups])
-    form = "\n".join([counts, "lse" if given.return_lse else "", *given[_TEXTS]])
+    form = "\n".join([counts, "lse" if given.return_lse else "", *values[_TEXTS]])
     others = [each for group in groups for each in group]
     return *given.shards, others, form, given.scale, given.softcap, given.dropout_p
 

@@ -99,11 +99,12 @@ class Replay:
             for at in places:
                 tensors[at] = arrived.pop(0)
         transport.await_handshake()
-        out, lse = kernel.backend.forward(*map(kernel.readable, tensors), self.options)
-        del tensors
-        if (wire := self.reduce) is None:
+        query, key, value = map(kernel.readable, tensors)
+        out, lse = kernel.backend.forward(query, key, value, self.options)
+        del tensors, query, key, value  # what arrived, before the results take their memory
+        if self.reduce is None:
             return out
-        results = [out]
+        wire, results = self.reduce, [out]
         if lse is not None and self.schedule.merges_once:
             results.append(lse.mT.unsqueeze(3))
         arrival = self._start(transport, wire, "output", wire.outbox_of(results, self._empty))

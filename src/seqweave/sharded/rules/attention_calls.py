@@ -46,7 +46,8 @@ def usual_sdpa(
     """With no tensor as the mask, and all the shards where they are needed."""
     if not (placed := _placed(function, query, key, value, attn_mask, -2)):
         return NotImplemented
-    return _attending(partial(sharded_sdpa, *placed.values()), query, placed["cp"])
+    cp, layout, kv_layout = placed.values()
+    return _attending(partial(sharded_sdpa, cp, layout, kv_layout), query, cp)
 
 
 @recipe(attention)

@@ -34,8 +34,7 @@ function_modes = private("torch.overrides:_get_current_function_mode_stack")
 assert_async = private("torch:_assert_async")
 check = private("torch:_check")
 
-# It also tracks no views.
-below_autograd = private("torch:_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
+below_autograd = private("torch:_C._AutoDispatchBelowAutograd", torch.no_grad)
 # Without one of these, an op's body is never called directly.
 is_legacy_batched = private("torch:_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _dispatch_modes = private("torch:_C._len_torch_dispatch_stack", lambda: 1)

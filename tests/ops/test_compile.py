@@ -197,3 +197,23 @@ def test_a_compiled_checkpoint_around_ulysses_saves_no_received_rows(ranks):
     step = compiled(lambda x, **keywords: checkpoint(attend, x, use_reentrant=False, **keywords))
     _, saved = traffic_and_saved(cp, step, [x], layout)
     assert saved < 2.5 * cp.shard(x).nbytes  # its input, the output and the LSE
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        heads = super().forward(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4).unbind()
+        return torch.nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_models_ulysses_sends_what_eager_mode_does(ranks):
+    cp = sw.ContextParallel(sw.ContextParallelConfig(ranks), cluster="8xH100")
+    model, x, found = torch.nn.Sequential(Block(32, 96)), torch.randn(1, 16, 32), []
+    (expected,) = torch.autograd.grad(model(x).square().sum(), model[0].weight)
+    sw.enable_parallelism(model, cp)
+    for run in model, compiled(model):
+        with cp.record() as record:
+            (grad,) = torch.autograd.grad(run(x).square().sum(), model[0].weight)
+        assert_close(grad, expected)
+        found.append(sum(each.sent for each in record.transfers if "backward" in each.operation))
+    assert found[0] == found[1] > 0

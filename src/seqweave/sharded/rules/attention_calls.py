@@ -121,7 +121,7 @@ def sdpa(
     if learned or not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
     mask = _whole_mask(attn_mask, function)
-    placed: Any = sharding.cp, *sides[:2]
+    placed: tuple[Any, Any, Any] = sharding.cp, sides[0], sides[1]
     rows_alike = mask is None or (not structured and (mask.ndim < 2 or mask.size(-2) == 1))
     if own_rows and rows_alike and _lead(key, value) is None:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet

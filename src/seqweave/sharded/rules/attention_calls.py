@@ -46,7 +46,8 @@ def usual_sdpa(
     """With no tensor as the mask, and all the shards where they are needed."""
     if not (placed := _placed(function, query, key, value, attn_mask, -2)):
         return NotImplemented
-    return _attending(partial(sharded_sdpa, *placed.values()), query, placed["cp"])
+    cp, layout, kv_layout = placed.values()
+    return _attending(partial(sharded_sdpa, cp, layout, kv_layout), query, cp)
 
 
 @recipe(attention)
@@ -120,7 +121,7 @@ def sdpa(
     if learned or not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
     mask = _whole_mask(attn_mask, function)
-    placed: Any = sharding.cp, *sides[:2]
+    placed: tuple[Any, Any, Any] = sharding.cp, sides[0], sides[1]
     rows_alike = mask is None or (not structured and (mask.ndim < 2 or mask.size(-2) == 1))
     if own_rows and rows_alike and _lead(key, value) is None:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet

@@ -62,7 +62,7 @@ def run(
     plan, _ = group.repeats.get(signature) or (None, None)
     if plan is None or not plan.is_current() or not plan.replay.is_usable(group.transport):
         return None
-    with _torch.dispatch.DisableTorchFunction(), _torch.dispatch.below_autograd():
+    with _torch.dispatch.without_function_modes(), _torch.dispatch.below_autograd():
         return call.replay(plan, group, layer, *tensors)
 
 

@@ -16,6 +16,7 @@ from tests.gpu.cases import (
     DEVICE,
     DTYPE,
     LENGTH,
+    SIMULATED,
     SIZE,
     masks,
     needs_accelerator,
@@ -47,8 +48,9 @@ def check_nccl(device, group):
     assert cp._cp_group.transport._direct["cuda"].group is not group  # not DDP's or FSDP's
 
     ring = sw.ContextParallel(sw.ContextParallelConfig(ring_degree=cp.size), group=group)
-    shard = torch.randn(1, 4096, 8, SIZE, dtype=DTYPE, device=device, requires_grad=True)
-    layout = sw.Layout.contiguous(4096 * cp.size, cp.size)
+    tokens = 512 if SIMULATED else 4096  # the CPU computes the simulator's values
+    shard = torch.randn(1, tokens, 8, SIZE, dtype=DTYPE, device=device, requires_grad=True)
+    layout = sw.Layout.contiguous(tokens * cp.size, cp.size)
 
     def reserved_after(steps):
         for _ in range(steps):

@@ -2,6 +2,10 @@
 
 import os
 
+from torch._C import DispatchKey
+
+from tests.sim import events
+
 
 def install(torch):
     def unfused(self, graph, inputs, **_):
@@ -9,3 +13,10 @@ def install(torch):
 
     if os.environ["TRITON_INTERPRET"] == "1":
         torch._TorchCompileInductorWrapper.__call__ = unfused
+
+
+def mute_unfused_flex(module):
+    """It stands in for one kernel, so its own copies and waits are not the program's."""
+    for op in module.flex_attention, module.flex_attention_backward:
+        dense = DispatchKey.CompositeExplicitAutograd
+        op.py_kernels[dense] = events.unrecorded()(op.py_kernels[dense])

@@ -9,6 +9,7 @@ from types import ModuleType
 # Once the module on the left is imported, the functions on the right are called with it.
 INSTALLERS = {
     "torch": ["operators:install", "attention:install", "compiler:install"],
+    "torch._higher_order_ops.flex_attention": ["compiler:mute_unfused_flex"],
     "triton": ["interpreter:install"],
     "fla.ops.utils.softplus": ["interpreter:avoid_ptx"],
     "flash_attn.cute.interface": ["flash_4:install"],

@@ -1,5 +1,7 @@
 """Sizes past which a call is refused, so that a slip cannot exhaust time or memory."""
 
+from torch import SymInt
+
 TOKENS = 2**40
 RANKS = 2**16
 RUNS = 2**20  # separate stretches of tokens in one layout
@@ -12,5 +14,7 @@ BLOCKS = 2**35  # flags in a block mask: 2 million tokens in blocks of 128, for 
 
 def check_count(name: str, value: object, least: int, most: int) -> None:
     """Refuse anything but an integer from `least` to `most`."""
+    if isinstance(value, SymInt):  # a tensor's size, on which a graph must not specialise
+        return
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise ValueError(f"{name} must be an integer from {least} to {most:,}, got {value!r}")

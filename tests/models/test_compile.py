@@ -82,7 +82,7 @@ def test_ten_lengths_take_at_most_one_more_graph(whole):
     model = test_route.after(by_position)
     del model.blocks[1]
     model, alone = twins(model)
-    counter = CompileCounterWithBackend("eager")
+    counter = CompileCounterWithBackend("aot_eager")
     (model if whole else model.blocks[0]).compile(fullgraph=True, backend=counter)
     for length in (9, 10, 7, 12, 20, 21, 33, 64, 15, 18):  # rank 0 holds 5 of the first two
         x = test_route.tokens(length)

@@ -2,6 +2,7 @@
 
 import random
 import time
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -34,6 +35,10 @@ CHANGES = {
     "scaled": (lambda m: m.blocks[1].mlp.set_scale("default", 0.5), "mlp.scaling.default is 0.5"),
     "merged": (lambda m: m.blocks[1].mlp.merge(), "blocks.1.mlp.base_layer.weight"),
     "disabled": (lambda m: m.blocks[1].mlp.enable_adapters(False), "_disable_adapters is True"),
+    "permuted": (lambda m: m.head.weight.copy_(m.head.weight.flip(0)), "head.weight has other"),
+    "buffer": (lambda m: m.table.mul_(2), "table has other values"),
+    "config": (lambda m: setattr(m.config, "scales", [1.0, 2.0]), r"config.scales is \[1.0, 2.0\]"),
+    "swapped": (lambda m: setattr(m, "act", torch.nn.Tanh()), r"act \(ReLU\), and rank 1 does"),
     "switched": (lambda m: setattr(m.blocks[0].own, "causal", False), "causal is False on rank 1"),
 }
 
@@ -43,6 +48,8 @@ CHANGES = {
 def test_a_change_on_one_rank_is_refused_until_all_have_made_it(name):
     (change, message), x = CHANGES[name], tokens(11)
     add_lora(model := Stack())
+    model.register_buffer("table", torch.ones(3), persistent=False)
+    model.act, model.config = torch.nn.ReLU(), SimpleNamespace(scales=[1.0, 1.0])
     model, alone = twins(model)
     model(x)
     if dist.get_rank() == 1:
@@ -117,15 +124,15 @@ class Drawing(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.own = numpy.random.default_rng(), random.Random(), torch.Generator()
-        self.numpy, self.python, self.torch = self.own
+        self.numpy = self.own[0]
 
     def seed(self, number):
         random.seed(number), numpy.random.seed(number)
         self.numpy.bit_generator.state = numpy.random.default_rng(number).bit_generator.state
-        self.python.seed(number), self.torch.manual_seed(number)
+        self.own[1].seed(number), self.own[2].manual_seed(number)
 
     def forward(self, x):
-        own = self.numpy.random() + self.python.random() + torch.rand((), generator=self.torch)
+        own = self.numpy.random() + self.own[1].random() + torch.rand((), generator=self.own[2])
         return x * (random.random() + numpy.random.rand() + own)
 
 

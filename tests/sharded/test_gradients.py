@@ -187,3 +187,38 @@ def test_the_gradient_of_a_broadcast_input_is_one_devices():
     model(own).square().sum().backward()
     alone(x).square().sum().backward()
     assert_close(own.grad, x.grad, **EXACT)
+
+
+@routes
+def test_backwards_that_ddp_does_not_average(plan):
+    (model, alone), x = twins(Stack(), plan=plan), tokens(11)
+    model.blocks[0].mlp.requires_grad_(False)
+    wrapped = DistributedDataParallel(model)
+    model.requires_grad_(True)  # too late for DDP
+    for each in (wrapped, alone):
+        for output in [each(x, x[:, :3]), each(2 * x, x[:, :3])]:
+            output.square().sum().backward()
+    assert_same_gradients(model, alone)
+
+
+@routes
+def test_tensors_that_a_model_uses_and_does_not_hold(plan):
+    x, found = tokens(11), []
+    for model in twins(Stack(), plan=plan):
+        own = {name: each.detach().requires_grad_() for name, each in model.named_parameters()}
+        torch.func.functional_call(model, own, (x, x[:, :3])).square().sum().backward()
+        scale = torch.ones(16).double().requires_grad_()
+        model.blocks[1].register_forward_hook(lambda *given, s=scale: given[-1] * s.exp())
+        model(x).square().sum().backward()
+        found.append([each.grad for each in (scale, *own.values())])
+    assert_close(*found, **EXACT)
+
+
+def test_hooks_on_parameters_and_before_a_plans_split():
+    (model, alone), x = twins(Stack(), plan=PLAN), tokens(11)
+    for each in (model, alone):
+        for parameter in each.parameters():
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+        each.embed.register_forward_hook(lambda *given: clamped(given[-1]))
+        each(x, x[:, :3]).square().sum().backward()
+    assert_same_gradients(model, alone)

@@ -336,3 +336,25 @@ def test_declared_code_gets_plain_shards():
         net(x)
     with pytest.raises(ValueError, match="takes a module"):
         sw.token_wise(3)
+
+
+@pytest.mark.filterwarnings("ignore:seqweave gathers")
+def test_a_declaration_that_does_not_hold_is_gathered_or_refused():
+    def block():
+        return Block(after=sw.token_wise(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3))))
+
+    check(Net(block), tokens(LENGTH), share=None)
+    swapped = sw.token_wise(lambda x: x.transpose(0, 1) * 2)  # with as many tokens as samples
+    check(after(lambda x: swapped(x).transpose(0, 1)), tokens(6), share=None)
+    with pytest.raises(ValueError, match="draws random numbers"):
+        check(after(sw.token_wise(lambda x: F.dropout(x, 0.3))), tokens(LENGTH), share=None)
+
+    class Declared(Recomputed):
+        pass
+
+    class Inner(nn.Linear):
+        def forward(self, x):
+            return sw.token_wise(Declared).apply(super().forward, x)
+
+    with pytest.raises(ValueError, match="drop its token_wise declaration"):
+        check(after(Inner(WIDTH, WIDTH)), tokens(LENGTH), share=None)

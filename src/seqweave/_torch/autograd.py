@@ -64,6 +64,14 @@ def any_gradient_hooks(tensors: Iterable[torch.Tensor]) -> bool:
     return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in tensors)
 
 
+def register_first_hook(tensor: Any, hook: Callable[..., Any]) -> Any:
+    """`register_hook`, before those that the tensor has."""
+    handle, hooks = tensor.register_hook(hook), tensor._backward_hooks
+    for key in [each for each in hooks if each != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
 def checkpoint_start() -> tuple[tuple[Any, str] | None, bool]:
     """The place of the function that starts a non-reentrant checkpoint.
 

@@ -26,7 +26,9 @@ def running_ddp() -> DistributedDataParallel | None:
 
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[Any]:
-    return getattr(ddp, "_module_parameters", [])
+    """Those that it averages, which leaves out any that were frozen when it was built."""
+    buckets = getattr(ddp.reducer, "_get_zeros_like_grad_buckets", list)()
+    return [each for bucket in buckets for each in bucket.parameters()]
 
 
 def fsdp_parameters() -> Iterator[tuple[Tensor, Any]]:

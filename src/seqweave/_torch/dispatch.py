@@ -124,6 +124,12 @@ def op_name(function: Any) -> str:
     return ".".join(str(function).split(".")[:2]) if isinstance(function, _OPS) else ""
 
 
+def writes_each(function: Any) -> bool:
+    """Whether it changes each tensor of a list in place."""
+    name = getattr(function, "__name__", "")
+    return name.startswith("_foreach_") and name.endswith("_")
+
+
 def is_functional(op: Any) -> bool:
     """Whether an aten op neither writes to a tensor nor gives a view of one."""
     return not op._schema.is_mutable and not op.is_view

@@ -30,10 +30,6 @@ def own_children(module: Any) -> dict[str, Any]:
     return module._modules
 
 
-def unsaved_buffers(module: Any) -> set[str]:
-    return module._non_persistent_buffers_set
-
-
 def with_parameters(module: Any, parameters: dict[str, Any]) -> Any:
     """A context in which the module has these in place of its own."""
     return private("torch.nn.utils.stateless:_reparametrize_module")(module, parameters)

@@ -20,7 +20,7 @@ from seqweave.sharded.sharding import Ranks
 
 
 class Opening:
-    """With `draws_alike`, every rank takes the first rank's random state."""
+    """Every rank takes the first rank's random state, and torch's only with `draws_alike`."""
 
     def __init__(self, model: nn.Module, cp: ContextParallel, draws_alike: bool) -> None:
         self.model, self.cp, self.draws_alike = model, cp, draws_alike
@@ -56,9 +56,10 @@ class Opening:
         """What this rank tells the others."""
         digest, drawn = self.weights.digest() if self.cp.check else 0, [0] * GROUPS
         has_hooks = torch.is_grad_enabled() and self.weights.has_gradient_hooks()
-        if self.draws_alike and self.cp.check:
+        if self.cp.check:
             self._generators = Generators([*values, *self.weights.generators()])
             drawn = self._generators.digests
+            drawn = drawn if self.draws_alike else [0, 0, *drawn[2:]]
         return integers([has_hooks, *drawn, digest])
 
     def settle(self, numbers: Tensor) -> States:

@@ -160,7 +160,7 @@ class ShardedRoute:
     def new_call(self) -> call.Call:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
-        return call.Call(self.report_gather, by_running_ddp(self.cp), is_parallel=True)
+        return call.Call(self.report_gather, by_running_ddp(self.cp), True, model=self.model)
 
     def _warn_once(self, key: object, message: str) -> None:
         if key not in self._warned:

@@ -6,6 +6,7 @@ compared at the first call, after a change outside training, and when the digest
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import operator
@@ -15,84 +16,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from seqweave import _torch, hooks
+from seqweave import _torch
 from seqweave.comm.host_channel import HostChannel
 from seqweave.errors import RankMismatchError
-from seqweave.models import generators
+from seqweave.models.survey import SWITCHES, Survey, shown
+from seqweave.ops.digests import noise
+from seqweave.sharded.tensor import Wrapper
 
 COMPARE = 0  # the digest that asks for a comparison
 _PLAIN = frozenset((Tensor, nn.Parameter))
-_SCALARS = frozenset((bool, int, float, str))
-# PEFT's switches, and dropout's. Other attributes that are no floats count once they change.
-_SWITCHES = frozenset(("training", "_disable_adapters", "_active_adapter", "merged_adapters"))
 _SAMPLED, _SAMPLE = 8, 256  # tensors of an optimizer's step, and elements of each
 _CHUNK = 2**22  # elements converted to float32 at once
+_ROW = 2**10
 _ROUNDING = 1e-4  # of a tensor's norm
-
-
-class _Slots:
-    """Entries of dicts, which are read with no loop in Python."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.owners: list[dict[Any, Any]] = []
-        self.keys: list[Any] = []
-
-    def add(self, path: str, owner: dict[Any, Any], key: Any) -> None:
-        self.names.append(f"{path}.{key}".lstrip("."))
-        self.owners.append(owner)
-        self.keys.append(key)
-
-    def read(self) -> list[Any]:
-        return list(map(dict.get, self.owners, self.keys))
-
-
-class _Survey:
-    """Where a model keeps its tensors, its settings and its generators."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.parts, self.tensors, self.settings, self.lists = _Slots(), _Slots(), _Slots(), _Slots()
-        self.generators = _Slots()
-        self.containers: list[dict[Any, Any]] = []
-        for module, path in {each: path for path, each in hooks.modules_of(model).items()}.items():
-            children = _torch.modules.own_children(module)
-            parameters = _torch.modules.own_parameters(module)
-            buffers = _torch.modules.own_buffers(module)
-            self.containers += children, parameters, buffers
-            for name in children:
-                self.parts.add(path, children, name)
-            for name in parameters:
-                self.tensors.add(path, parameters, name)
-            for name in sorted(buffers.keys() - _torch.modules.unsaved_buffers(module)):
-                self.tensors.add(path, buffers, name)
-            for name in vars(module):
-                self._add_attribute(path, vars(module), name)
-        self.structure = self.read_structure()
-
-    def _add_attribute(self, path: str, own: dict[str, Any], name: str) -> None:
-        value = own[name]
-        if generators.is_generator(value):
-            self.generators.add(path, own, name)
-        elif name in _SWITCHES:
-            (self.settings if type(value) is bool else self.lists).add(path, own, name)
-        elif name.startswith("_"):
-            return
-        elif type(value) in _SCALARS:
-            self.settings.add(path, own, name)
-        elif type(value) is dict and value and {*map(type, value.values())} <= {int, float}:
-            self.parts.add(path, own, name)  # such as a LoRA's scale for each adapter
-            for key in value:
-                self.settings.add(f"{path}.{name}", value, key)
-
-    def read_structure(self) -> tuple[int, list[int]]:
-        return sum(map(len, self.containers)), list(map(id, self.parts.read()))
-
-    def read_settings(self) -> list[Any]:
-        return self.settings.read() + list(map(repr, self.lists.read()))
-
-    def setting_names(self) -> list[str]:
-        return self.settings.names + self.lists.names
 
 
 class Weights:
@@ -101,7 +39,7 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.sample: Tensor | None = None  # of the changed tensors, still on their device
-        self._survey: _Survey | None = None
+        self._survey: Survey | None = None
         self._stamps: list[Any] = []
         self._settings: list[Any] = []
         self._changed: set[str] = set()  # settings that the caller has changed
@@ -120,7 +58,7 @@ class Weights:
         """Of what has changed since the last call, apart from `sample`. This begins a call."""
         self.sample = None
         if not self._survey or self._survey.read_structure() != self._survey.structure:
-            self._survey, self._agreed = _Survey(self.model), False
+            self._survey, self._agreed = Survey(self.model), False
             self._settings, self._stamps = self._survey.read_settings(), []
         settings = self._changed_settings()
         self._changed.update(settings)
@@ -128,9 +66,8 @@ class Weights:
         before, self._stamps = self._stamps, _stamps(tensors)
         changed = list(compress(range(len(before)), map(operator.ne, before, self._stamps)))
         if changed:  # an optimizer writes at every step, and offloading moves without writing
-            self._agreed &= self._trained or all(
-                before[n][1] == self._stamps[n][1] for n in changed
-            )
+            written = [n for n in changed if before[n][1] != self._stamps[n][1]]
+            self._agreed &= self._trained or self._survey.saved.isdisjoint(written)
             self._trained = False
         self._trained |= torch.is_grad_enabled()
         if not self._agreed:
@@ -149,9 +86,7 @@ class Weights:
         self._settings, count = now, len(self._survey.settings.keys)
         if all(map(operator.is_, before[:count], now)) and before[count:] == now[count:]:
             return {}
-        found = zip(
-            self._survey.setting_names(), map(_shown, before), map(_shown, now), strict=True
-        )
+        found = zip(self._survey.setting_names(), map(shown, before), map(shown, now), strict=True)
         return {name: new for name, old, new in found if old != new and name not in self._own}
 
     def _sample(self, tensors: list[Any]) -> Tensor:
@@ -185,28 +120,29 @@ class Weights:
         assert self._survey
         tensors = dict(zip(self._survey.tensors.names, self._survey.tensors.read(), strict=True))
         whole = {name: each.data for name, each in tensors.items() if _is_whole(each)}
-        sums = _joined([_sums(each) for each in whole.values()]).view(-1, 2).tolist()
+        sums = _joined([_sums(each) for each in whole.values()]).view(-1, 3).tolist()
         names = self._survey.setting_names()
-        settings = dict(zip(names, map(_shown, self._settings), strict=True))
+        settings = dict(zip(names, map(shown, self._settings), strict=True))
         counted = [
             name
-            for name, value in settings.items()
-            if type(value) is float or name in self._changed or name.rpartition(".")[2] in _SWITCHES
+            for name in settings
+            if name in self._survey.floats or name in self._changed or name.endswith(SWITCHES)
         ]
         return {
-            "tensors": {**dict.fromkeys(tensors), **dict(zip(whole, sums, strict=True))},
+            "parts": self._survey.inventory,
+            "tensors": dict(zip(whole, sums, strict=True)),
             "settings": {name: each for name, each in settings.items() if name not in self._own},
             "counted": counted,
         }
 
 
 def _difference(first: Any, other: Any, rank: int) -> str | None:
-    for name in sorted(first["tensors"].keys() ^ other["tensors"].keys()):
-        having, lacking = (0, rank) if name in first["tensors"] else (rank, 0)
+    for name in sorted({*first["parts"]} ^ {*other["parts"]}):
+        having, lacking = (0, rank) if name in first["parts"] else (rank, 0)
         return f"rank {having} has {name}, and rank {lacking} does not"
     for name, ours in first["tensors"].items():
-        if ours and (theirs := other["tensors"][name]):
-            allowed = _ROUNDING * ours[1] + 1e-6 * abs(ours[0])
+        if theirs := other["tensors"].get(name):
+            allowed = _ROUNDING * ours[0] + 1e-6 * abs(ours[1])
             pairs = zip(ours, theirs, strict=True)
             if repr(ours) != repr(theirs) and not all(abs(a - b) <= allowed for a, b in pairs):
                 return f"{name} has other values on rank {rank} than on rank 0"
@@ -216,10 +152,6 @@ def _difference(first: Any, other: Any, rank: int) -> str | None:
             if ours != theirs and repr(ours) != repr(theirs):  # NaN is itself
                 return f"{name} is {theirs} on rank {rank}, and {ours} on rank 0"
     return None
-
-
-def _shown(value: Any) -> Any:
-    return value if value is None or type(value) in _SCALARS else type(value).__name__
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -239,7 +171,11 @@ def _stamps(tensors: list[Any]) -> list[tuple[int, int]]:
 
 def _is_whole(tensor: Any) -> bool:
     """FSDP, ZeRO and tensor parallelism hold a part on each rank, and offloading holds none."""
-    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
+    if (
+        not isinstance(tensor, Tensor)
+        or isinstance(tensor, Wrapper)
+        or nn.parameter.is_lazy(tensor)
+    ):
         return False
     parted = (*_torch.modules.FSDP_PART_FLAGS, "ds_id", "tensor_model_parallel")
     if any(getattr(tensor, name, False) is not False for name in parted):
@@ -252,10 +188,25 @@ def _is_whole(tensor: Any) -> bool:
 
 
 def _sums(tensor: Tensor) -> Tensor:
-    """The sum and the norm. A random change moves the sum by about the change's own norm."""
-    chunks = (each.float() for each in tensor.flatten().split(_CHUNK))
-    each = torch.stack([torch.stack([chunk.sum(), chunk.norm()]) for chunk in chunks])
-    return torch.stack([each[:, 0].sum(), each[:, 1].norm()])
+    """The norm, the sum, and a sum with random signs, which sees the order of the values.
+
+    A random change moves both sums by about its own norm.
+    """
+    found = []
+    for chunk in tensor.flatten().split(_CHUNK):
+        values = functional.pad(chunk.float(), (0, -len(chunk) % _ROW)).view(-1, _ROW)
+        signs = _signs(chunk.device)
+        signed = ((values * signs[:_ROW]).sum(1) * signs[_ROW:][: len(values)]).sum()
+        found.append(torch.stack([values.norm(), values.sum(), signed]))
+    each = torch.stack(found)
+    return torch.cat([each[:, :1].norm(dim=0), each[:, 1:].sum(0)])
+
+
+@functools.cache
+def _signs(device: torch.device) -> Tensor:
+    """For a row's elements, and then for a chunk's rows."""
+    with torch.inference_mode(False), _torch.dispatch.without_dispatch_modes():
+        return (noise(_ROW + _CHUNK // _ROW, device) >> 20 & 1) * 2.0 - 1
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:

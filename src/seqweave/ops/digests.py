@@ -147,12 +147,12 @@ def _summary(values: Tensor, multiply: bool = False) -> list[Tensor]:
 
 @lru_cache(maxsize=16)
 def _weights(dtype: torch.dtype, device: torch.device) -> Tensor:
-    noise = _noise(_WIDTH, device)
+    bits = noise(_WIDTH, device)
     if dtype == torch.int64:
-        return noise | 1
+        return bits | 1
     # Odd multiples of 1/256 between -1 and 1: none is zero, and all are exact in 16 bits.
     return (
-        torch.stack([(noise >> bit & 255) * 2 - 255 for bit in (8, 20, 32, 44)], 1).to(dtype) / 256
+        torch.stack([(bits >> bit & 255) * 2 - 255 for bit in (8, 20, 32, 44)], 1).to(dtype) / 256
     )
 
 
@@ -164,8 +164,8 @@ def _sketch(tensor: Tensor) -> Tensor:
     values = _real(tensor).flatten().float().nan_to_num(-_HUGE / 2).clamp_(-_HUGE, _HUGE)
     width = -(-len(values) // _BUCKETS)
     buckets = functional.pad(values, (0, width * _BUCKETS - len(values))).view(_BUCKETS, width)
-    noise = _noise(width, values.device)
-    projections = [(buckets * ((noise >> bit & 1) * 2 - 1)).sum(1) for bit in _PROJECTIONS]
+    bits = noise(width, values.device)
+    projections = [(buckets * ((bits >> bit & 1) * 2 - 1)).sum(1) for bit in _PROJECTIONS]
     return torch.stack([buckets.norm(dim=1), *projections], 1)
 
 
@@ -182,7 +182,7 @@ def _on_host(summaries: list[list[Tensor]], in_flight: Sequence[Tensor] = ()) ->
     return copies
 
 
-def _noise(count: int, device: torch.device) -> Tensor:
+def noise(count: int, device: torch.device) -> Tensor:
     """Random bits that are the same on any device, as those of torch's generator are not."""
     bits = torch.arange(1, count + 1, device=device)
     for _ in range(2):

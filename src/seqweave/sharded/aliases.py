@@ -17,7 +17,7 @@ from torch import Tensor
 
 from seqweave import _torch
 from seqweave.nested import replace
-from seqweave.sharded.call import report_gather
+from seqweave.sharded.call import current, report_gather
 from seqweave.sharded.redistribute import full_tensor, local_part, take
 from seqweave.sharded.tensor import Sharded, Wrapper, empty_whole, to_local, wrap
 
@@ -218,6 +218,8 @@ class _WeakView:
     def __init__(self, tensor: Tensor) -> None:
         data = to_local(tensor)
         base = _torch.dispatch.base_of(data)
+        if (held := current.cell.value.held) is not None:
+            held += data, base
         self.spec = tensor.spec if isinstance(tensor, Sharded) else None
         self.tensor, self.storage = weakref.ref(data), weakref.ref(data.untyped_storage())
         self.base = weakref.ref(base if base.dtype == data.dtype else data)

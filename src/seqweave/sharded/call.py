@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from seqweave import scope
+
+# Asked in backward: whether a wrapper will average the gradient that is being computed.
+Averager = Callable[[], bool]
 
 # To declare code that has no name of its own. A warning puts the running module's class in.
 DECLARE_MODULE = "seqweave.token_wise({module})"
@@ -33,9 +38,11 @@ def _warn_of_opaque_code(gathering: Gathering) -> None:
 
 class Call(NamedTuple):
     on_gather: Callable[[Gathering], None] = _warn_of_opaque_code
-    averaged: Container[int] = ()  # the ids of the parameters whose gradients DDP will average
+    averaged: Mapping[int, Averager] = {}  # by their ids, the parameters that DDP averages
     is_parallel: bool = False  # False between calls
     hints: Any = None  # an integration's
+    model: nn.Module | None = None
+    held: list[Any] | None = None  # in a graph: each trace must find the same tensors alive
 
 
 current = scope.PerThread(Call())

@@ -76,6 +76,11 @@ def _torch_function(
     if _torch.compiler.is_inspecting() and not state.in_pass:  # the tracer looks at an input
         with _torch.dispatch.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
+    if _torch.dispatch.writes_each(function) and len(args[0]) > 1:  # they may share memory
+        for at in range(len(args[0])):
+            own = [each[at : at + 1] if isinstance(each, (list, tuple)) else each for each in args]
+            function(*own, **(kwargs or {}))
+        return args[0]
     run = partial(_by_rules, function, key)
     return with_values(run, args, kwargs or {}, function, function in UNSEEN_WRITERS)
 

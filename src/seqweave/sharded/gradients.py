@@ -22,7 +22,8 @@ from torch import Tensor
 from seqweave import _torch
 from seqweave.context import ContextParallel
 from seqweave.ops.all_reduce import all_reduce_op
-from seqweave.sharded.averaging import is_averaged
+from seqweave.sharded.averaging import averager_of
+from seqweave.sharded.call import Averager
 from seqweave.sharded.sharding import Ranks
 
 Map = Callable[[Tensor], Tensor]
@@ -57,7 +58,7 @@ def replicated(whole: Tensor, cp: ContextParallel) -> Tensor:
     """For a whole tensor that is about to meet shards. Its partial gradients are summed."""
     if not (whole.requires_grad and torch.is_grad_enabled()):
         return whole
-    return linear(whole, Tensor.detach, partial(total, cp, is_averaged(whole, cp)))
+    return linear(whole, Tensor.detach, partial(total, cp, averager_of(whole, cp)))
 
 
 def finished(whole: Tensor, cp: ContextParallel) -> Tensor:
@@ -69,31 +70,29 @@ def finished(whole: Tensor, cp: ContextParallel) -> Tensor:
 
 def averaged(whole: Tensor, cp: ContextParallel) -> Tensor:
     """For a tensor of which each rank gets a gradient of its own. Their mean counts."""
-    return (
-        linear(whole, Tensor.detach, partial(mean, cp, False)) if needs_gradient(whole) else whole
-    )
+    return linear(whole, Tensor.detach, partial(mean, cp, None)) if needs_gradient(whole) else whole
 
 
-def total(cp: ContextParallel, left_to_wrapper: bool, gradient: Tensor) -> Tensor:
+def total(cp: ContextParallel, averager: Averager | None, gradient: Tensor) -> Tensor:
     """The sum over the ranks, or a value whose average DDP or FSDP will turn into that."""
-    if left_to_wrapper and _will_be_averaged(cp):
+    if _will_be_averaged(cp, averager):
         return gradient * cp.size
     if gradient.is_sparse:
-        return total(cp, False, gradient.to_dense()).to_sparse(gradient.sparse_dim())
+        return total(cp, None, gradient.to_dense()).to_sparse(gradient.sparse_dim())
     return all_reduce_op(gradient, cp._handle)
 
 
-def mean(cp: ContextParallel, left_to_wrapper: bool, gradient: Tensor) -> Tensor:
-    if left_to_wrapper and _will_be_averaged(cp):
+def mean(cp: ContextParallel, averager: Averager | None, gradient: Tensor) -> Tensor:
+    if _will_be_averaged(cp, averager):
         return gradient
-    return total(cp, False, gradient / cp.size)
+    return total(cp, None, gradient / cp.size)
 
 
-def _will_be_averaged(cp: ContextParallel) -> bool:
+def _will_be_averaged(cp: ContextParallel, averager: Averager | None) -> bool:
     """`autograd.grad` goes past the wrappers. A graph's parameters are averaged outside it."""
-    if torch.compiler.is_compiling():
-        return True
-    return _torch.autograd.accumulates() and not Ranks.of(cp).has_parameter_hooks
+    if averager is None or torch.compiler.is_compiling():
+        return averager is not None
+    return _torch.autograd.accumulates() and averager() and not Ranks.of(cp).has_parameter_hooks
 
 
 class _Together(torch.autograd.Function):
@@ -102,16 +101,16 @@ class _Together(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.reduce, ctx.cp, ctx.ask = reduce, cp, ask
         ctx.zeros = [partial(torch.zeros, t.shape, dtype=t.dtype, device=t.device) for t in tensors]
-        ctx.left_to_wrapper = [is_averaged(each, cp) for each in tensors]
+        ctx.averagers = [averager_of(each, cp) for each in tensors]
         return tuple([each.detach() for each in tensors])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         refuse_second_derivative()
         cp, used = ctx.cp, [each is not None for each in gradients]
-        if ctx.ask and not (all(ctx.left_to_wrapper) and _will_be_averaged(cp)):
+        if ctx.ask and not all(_will_be_averaged(cp, each) for each in ctx.averagers):
             used = cp._all_gather(torch.tensor(used, device="cpu")).any(0).tolist()
-        found = zip(ctx.zeros, ctx.left_to_wrapper, gradients, used, strict=True)
+        found = zip(ctx.zeros, ctx.averagers, gradients, used, strict=True)
         reduced = [
             ctx.reduce(cp, left, zeros() if own is None else own) if is_used else None
             for zeros, left, own, is_used in found

@@ -21,7 +21,7 @@ from seqweave import _torch, markers, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.nested import find
 from seqweave.sharded import aliases, call, flat, gradients, graph_edges, traced
-from seqweave.sharded.averaging import by_running_ddp
+from seqweave.sharded.averaging import always, by_running_ddp
 from seqweave.sharded.dispatch import state
 from seqweave.sharded.flat import Flat
 from seqweave.sharded.lazy import Lazy
@@ -227,8 +227,8 @@ class _Partition:
             for each in values:
                 _tie_sizes(each)
             edges = graph_edges.Edges(values)
-            averaged = {id(values[n]) for n in self.parameters}
-            with call.entered(call.Call(self._warn, averaged, is_parallel=True)):
+            averaged = {id(values[n]): always for n in self.parameters}
+            with call.entered(call.Call(self._warn, averaged, is_parallel=True, held=[])):
                 results = [_built(each) for each in self.graph(*values)]
                 self.effects = edges.effects(results)
             self.outputs = _Boundary(results, known, results)

@@ -35,8 +35,8 @@ def token_wise(target: _Target) -> _Target:
     """Declare that code treats each token alone, so that it gets plain shards.
 
     Other tensor arguments that have a dimension of the sequence's length are cut to fit, unless
-    they are parameters. Each result must have the tokens' dimension too. On whole tensors the code
-    runs as before.
+    they are parameters. Each result must keep the tokens' dimension, and the code may draw no
+    random numbers. On whole tensors it runs as before.
 
     Args:
         target: A module, a class of modules, an `autograd.Function` or a custom op, which is

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,14 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from seqweave import _torch
+from seqweave.backends import hardware
 from seqweave.context import ContextParallel
+from seqweave.encoding import freeze
 from seqweave.nested import find, replace
 from seqweave.sharded import aliases, gradients
-from seqweave.sharded.averaging import is_averaged
+from seqweave.sharded.averaging import averager_of
+from seqweave.sharded.call import Averager, current
 from seqweave.sharded.dispatch import gather_first
 from seqweave.sharded.redistribute import local_part, name_of
 from seqweave.sharded.rulebook import DeclinedError, Function
 from seqweave.sharded.tensor import Sharded, from_local
+
+# The nodes whose backward has been seen to build no graph, and so to call no backward of its own.
+_plain_backwards: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def on_own_tokens(
@@ -33,6 +40,8 @@ def on_own_tokens(
     if (lead := next((each for each in tensors if type(each) is Sharded), None)) is None:
         return function(*args, **kwargs)
     try:
+        if module is not None and module.training and any(map(_drops_out, module.modules())):
+            raise DeclinedError
         dims = [_token_dim(each, lead) for each in tensors]
     except DeclinedError:
         return gather_first(function, args, kwargs, writes_unseen=not torch.compiler.is_compiling())
@@ -51,7 +60,13 @@ def on_own_tokens(
     first_node = _torch.autograd.next_sequence_number()
     args, kwargs = replace((args, kwargs), Tensor, lambda each: parts.get(id(each), each))
     with _swapped([(own, name, parts[id(p)]) for own, name, p in places if id(p) in parts]):
+        before = _random_state(lead.device)
         output = function(*args, **kwargs)
+    if before != _random_state(lead.device):
+        raise ValueError(
+            f"{name_of(function)} is declared token_wise, but draws random numbers, which would "
+            "not be one device's; draw them outside it, or drop the declaration"
+        )
     if torch.is_grad_enabled():
         results = find(output, Tensor, objects=True)
         _sum_what_was_captured(results, list(parts.values()), first_node, trained, cp)
@@ -70,10 +85,26 @@ def on_own_tokens(
     return replace(output, Tensor, finished, objects=True)
 
 
+def _drops_out(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p > 0
+
+
+def _random_state(device: torch.device) -> object:
+    if torch.compiler.is_compiling():
+        return None
+    if device.type == "cpu":
+        return freeze(torch.get_rng_state())
+    module = torch.get_device_module(device)
+    is_free = hasattr(module, "get_rng_state") and not hardware.is_capturing(device)
+    return freeze(module.get_rng_state(device)) if is_free else None
+
+
 def _token_dim(tensor: Tensor, lead: Sharded) -> int | None:
     """A whole tensor's is found by its size. Where that could mislead, the call is declined."""
     length, own = lead.sharding.length, lead.sharding.dim
-    if 0 in lead.sharding.owners.counts:  # which few kernels take
+    # Few kernels take no tokens. And a result's tokens must not pass for its samples or heads.
+    others = [size for dim, size in enumerate(lead.shape[:-1]) if dim != own]
+    if any(count == 0 or count in others for count in lead.sharding.owners.counts):
         raise DeclinedError
     if isinstance(tensor, Sharded):
         if tensor.sharding.length != length:
@@ -104,7 +135,7 @@ def _result_dim(function: Function, result: Tensor, lead: Sharded) -> int:
 
 def _parameter_places(module: nn.Module | None) -> list[tuple[dict[str, Any], str, Tensor]]:
     """FSDP's sharded parameters are left to it."""
-    owners = module.modules() if module and torch.is_grad_enabled() else ()
+    owners = module.modules() if module is not None and torch.is_grad_enabled() else ()
     return [
         (own, name, each)
         for own in map(_torch.modules.own_parameters, owners)
@@ -160,14 +191,14 @@ def _sum_what_was_captured(
             if leaf is None and _torch.autograd.sequence_number(source) >= first_node:
                 pending.append(source)
             else:
-                captured[index] = leaf is not None and is_averaged(leaf, cp)
+                captured[index] = None if leaf is None else averager_of(leaf, cp)
         if captured:
             node.register_hook(partial(_summed, captured, cp))
-        if isinstance(node, torch.autograd.function.BackwardCFunction) and weights:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
             _refuse_direct_accumulation(node, weights)
 
 
-def _summed(captured: dict[int, bool], cp: ContextParallel, found: Any, _: Any) -> Any:
+def _summed(captured: dict[int, Averager | None], cp: ContextParallel, found: Any, _: Any) -> Any:
     return tuple(
         gradients.total(cp, captured[index], each)
         if index in captured and each is not None
@@ -178,7 +209,11 @@ def _summed(captured: dict[int, bool], cp: ContextParallel, found: Any, _: Any) 
 
 def _refuse_direct_accumulation(node: Any, weights: Sequence[Tensor]) -> None:
     """A backward that adds to `.grad` itself would leave only this rank's part there."""
+    if torch.compiler.is_compiling():
+        return
     leaves, before = [each for each in weights if each.is_leaf], list[Any]()
+    if (model := current.cell.value.model) is not None and type(node) not in _plain_backwards:
+        leaves += model.parameters()
 
     def states() -> list[Any]:
         return [
@@ -186,10 +221,12 @@ def _refuse_direct_accumulation(node: Any, weights: Sequence[Tensor]) -> None:
         ]
 
     def note(_: Any) -> None:
-        before[:] = states()
+        before[:] = states(), _torch.autograd.next_sequence_number()
 
     def check(*_: Any) -> None:
-        if states() != before:
+        if before[1] == _torch.autograd.next_sequence_number():
+            _plain_backwards.add(type(node))
+        if states() != before[0]:
             raise ValueError(
                 f"{node.name()} adds to a parameter's .grad itself, so it cannot run on shards; "
                 "drop its token_wise declaration"

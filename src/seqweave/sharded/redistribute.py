@@ -12,7 +12,7 @@ from torch import Tensor
 from seqweave.halo import fetch_ranges
 from seqweave.nested import replace
 from seqweave.sharded import gradients
-from seqweave.sharded.averaging import is_averaged
+from seqweave.sharded.averaging import averager_of
 from seqweave.sharded.call import report_gather
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local, memory_order, unpermuted
@@ -34,7 +34,7 @@ def own_rows(whole: Tensor, sharding: Sharding, copy: bool = False) -> Tensor:
     def forward(whole: Tensor) -> Tensor:
         return take(whole, sharding).clone() if copy else take(whole, sharding)
 
-    if not gradients.needs_gradient(whole) or is_averaged(whole, sharding.cp):
+    if not gradients.needs_gradient(whole) or averager_of(whole, sharding.cp):
         return forward(gradients.replicated(whole, sharding.cp))
     return gradients.linear(whole, lambda x: forward(x).detach(), partial(_unshard, sharding))
 

@@ -6,6 +6,7 @@ gradient that leaves: those of the inputs at once, and those of the parameters a
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,70 +18,89 @@ from seqweave.context import ContextParallel
 from seqweave.encoding import handle_of, target_of
 from seqweave.ops.all_reduce import all_reduce_op
 from seqweave.sharded import averaging, gradients
+from seqweave.sharded.call import Averager
+from seqweave.sharded.sharding import Ranks
 
 
 class AveragedGradients:
     def __init__(self, model: nn.Module, cp: ContextParallel) -> None:
         self.model, self.cp, self.handle = model, cp, handle_of(self)
-        self._by_ddp: frozenset[int] = frozenset()
+        self.by_ddp: Mapping[int, Averager] = {}  # of the latest compiled call
         self._backward = -1  # the latest that was noticed
+        self._noted: set[int] = set()  # the leaves that it will average
 
     def __deepcopy__(self, memo: dict[int, Any]) -> AveragedGradients:
         return AveragedGradients(memo.get(id(self.model), self.model), self.cp)
 
-    def input(self, tensor: Tensor) -> Tensor:
-        return (
-            _Mean.apply(tensor, self.cp._handle, self.cp.size) if tensor.requires_grad else tensor
-        )
+    def input(self, tensor: Tensor, is_argument: bool = True) -> Tensor:
+        if self.cp.size == 1 or not gradients.needs_gradient(tensor):
+            return tensor
+        return (_Argument if is_argument else _Mean).apply(tensor, self.cp._handle, self.cp.size)
 
     def output(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
         if torch.compiler.is_dynamo_compiling():
             return _watched_op(tensor, self.handle)
-        self.note_forward()
-        tensor.register_hook(lambda _: self.note_backward())
+        by_ddp, others = averaging.by_running_ddp(self.cp), self._other_leaves(tensor)
+        tensor.register_hook(lambda _: self.note_backward(by_ddp, others))
         return tensor
 
-    def note_forward(self) -> None:
-        self._by_ddp = averaging.by_running_ddp(self.cp)
+    def _other_leaves(self, output: Tensor) -> list[Tensor]:
+        """Those that the model uses, and neither holds nor takes as an argument."""
+        own = {*map(id, self.model.parameters())}
+        seen, pending, found = set(), [output.grad_fn], list[Tensor]()
+        while pending:
+            if (
+                (node := pending.pop()) is None
+                or node in seen
+                or node.name() == "_ArgumentBackward"
+            ):
+                continue
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in own:
+                found += [] if averaging.is_unsharded_by_fsdp(leaf) else [leaf]
+        return found
 
-    def note_backward(self) -> None:
+    def note_backward(self, by_ddp: Mapping[int, Averager], others: Sequence[Tensor]) -> None:
         gradients.refuse_second_derivative()
-        if self._backward == (number := _torch.autograd.backward_number()):
-            return
-        self._backward, trained = number, self._trained()
+        if self._backward != (number := _torch.autograd.backward_number()):
+            self._backward, self._noted = number, set()
+        named = [*self.model.named_parameters(), *[(f"leaf {n}", x) for n, x in enumerate(others)]]
+        trained = {name: x for name, x in named if x.requires_grad and id(x) not in self._noted}
+        self._noted.update(map(id, trained.values()))
+        if not _torch.autograd.accumulates() or Ranks.of(self.cp).has_parameter_hooks:
+            # `autograd.grad` leaves nothing in `.grad`, and a hook must see the true gradient.
+            for name, each in trained.items():
+                hook = _torch.autograd.register_first_hook(each, partial(self._mean, name))
+                _torch.autograd.after_backward(hook.remove)
         if _torch.autograd.accumulates():
+            left = [
+                each
+                for each in trained.values()
+                if not (id(each) in by_ddp and by_ddp[id(each)]())
+                and not averaging.is_sharded_over(each, self.cp)
+            ]
             # Twice, so as to come after DDP and FSDP, which write `.grad` at the end too.
-            average = partial(_torch.autograd.after_backward, self._average_accumulated)
+            average = partial(_torch.autograd.after_backward, partial(self._average, left))
             _torch.autograd.after_backward(average)
-            return
-        for name, each in trained.items():  # `autograd.grad` leaves nothing in `.grad`
-            _torch.autograd.after_backward(each.register_hook(partial(self._mean, name)).remove)
-
-    def _trained(self) -> dict[str, nn.Parameter]:
-        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
     def _mean(self, name: str, gradient: Tensor) -> Tensor:
         self.cp._cp_group.agree({"operation": "the mean of a gradient", "parameter": name}, None)
-        return gradients.mean(self.cp, False, gradient)
+        return gradients.mean(self.cp, None, gradient)
 
     @torch.no_grad()
-    def _average_accumulated(self) -> None:
-        """What earlier steps left there is the same on all ranks, and stays as it is."""
-        trained = [
-            each
-            for each in self._trained().values()
-            if id(each) not in self._by_ddp and not averaging.is_sharded_over(each, self.cp)
-        ]
-        if not trained:
+    def _average(self, leaves: Sequence[Tensor]) -> None:
+        """What earlier steps left in `.grad` is the same on all ranks, and stays as it is."""
+        if not leaves:
             return
-        used = torch.tensor([each.grad is not None for each in trained], device="cpu")
-        for each, is_used in zip(trained, self.cp._all_gather(used).any(0).tolist(), strict=True):
+        used = torch.tensor([each.grad is not None for each in leaves], device="cpu")
+        for each, is_used in zip(leaves, self.cp._all_gather(used).any(0).tolist(), strict=True):
             if is_used:  # perhaps on other ranks alone, as an expert may be
                 each.grad = torch.zeros_like(each) if each.grad is None else each.grad
                 own = each.grad.to_local() if hasattr(each.grad, "device_mesh") else each.grad  # type: ignore[attr-defined]
-                own.copy_(gradients.mean(self.cp, False, own))
+                own.copy_(gradients.mean(self.cp, None, own))
 
 
 class _Mean(torch.autograd.Function):
@@ -94,19 +114,26 @@ class _Mean(torch.autograd.Function):
         return all_reduce_op(gradient / ctx.ranks, ctx.handle), None, None
 
 
+class _Argument(_Mean):
+    """No gradient that needs a mean lies behind it."""
+
+
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @torch.library.custom_op("seqweave::watched", mutates_args=(), tags=_TAGS)
 def _watched_op(tensor: Tensor, handle: Tensor) -> Tensor:
     """A graph's stand-in for a hook on its output."""
-    target_of(handle).note_forward()
+    owner = target_of(handle)
+    with torch.enable_grad():
+        owner.by_ddp = averaging.by_running_ddp(owner.cp)
     return tensor.clone()
 
 
 @torch.library.custom_op("seqweave::watched_backward", mutates_args=(), tags=_TAGS)
 def _watched_backward_op(gradient: Tensor, handle: Tensor) -> Tensor:
-    target_of(handle).note_backward()
+    owner = target_of(handle)
+    owner.note_backward(owner.by_ddp, ())
     return gradient.clone()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from seqweave import _torch, hooks, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
+from seqweave.models import generators
 from seqweave.models.frames import CallArguments
 from seqweave.models.manual.averaged_gradients import AveragedGradients
 from seqweave.models.manual.forward_pass import ForwardPass
@@ -32,6 +33,7 @@ class Planned(Wiring):
         steps_of(plan, model, self.apply)
         self.plan, self.call = dict(plan), None
         self.opening, self.gradients = Opening(model, cp, False), AveragedGradients(model, cp)
+        self._own_states: generators.States = []
         self._steps = hooks.Undo()
         self._places: list[tuple[nn.Module, str, nn.Module | None]] = []
 
@@ -62,7 +64,7 @@ class Planned(Wiring):
         ):
             self._attach_steps(model)  # a module was replaced, as when an adapter is loaded
         if self.cp.size > 1:
-            self.opening.begin(arguments)
+            scope.assign(self, "_own_states", self.opening.begin(arguments))
         return PlannedCall(self.cp, self.layout, arguments)
 
     def entering(self, arguments: CallArguments) -> CallArguments | None:
@@ -71,6 +73,7 @@ class Planned(Wiring):
         return replace(arguments, Tensor, self.gradients.input)
 
     def leaving(self, output: Any) -> Any:
+        generators.give_back(self._own_states)
         self.opening.end()
         if self.cp.size == 1 or not torch.is_grad_enabled():
             return output
@@ -85,7 +88,8 @@ class Planned(Wiring):
         if not isinstance(call := self.current(), PlannedCall):
             return tensor
         if isinstance(entry, Split):
-            return call.split(tensor, entry.dim)
+            # What comes before the split then sees one device's gradient.
+            return call.split(self.gradients.input(tensor, False), entry.dim)
         return call.gather(tensor, entry.dim, path)
 
     def current(self) -> ForwardPass | None:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import seqweave as sw
-from benchmarks import step as steps
 from tests.reference import inputs, reference
+from tests.zoo import steps
 
 
 def batch(cp, seed):

@@ -11,7 +11,7 @@ import wan_video
 from PIL import Image, ImageSequence
 
 from seqweave.cli import launch
-from tests.models import hosts
+from tests.zoo import denoisers
 
 SETTINGS = {"height": 16, "width": 272, "num_frames": 5, "num_inference_steps": 4}
 FLAGS = ["--height=16", "--width=272", "--frames=5", "--steps=4", "--prompt=fox"]
@@ -27,8 +27,8 @@ def folder(tmp_path_factory):
         text_encoder=transformers.UMT5EncoderModel(text),
         vae=diffusers.AutoencoderKLWan(4, z_dim=16, dim_mult=[1] * 4, num_res_blocks=1),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-        transformer=hosts.wan(in_channels=16, out_channels=16)[0],
-        transformer_2=hosts.wan(in_channels=16, out_channels=16)[0],
+        transformer=denoisers.wan(in_channels=16, out_channels=16)[0],
+        transformer_2=denoisers.wan(in_channels=16, out_channels=16)[0],
         boundary_ratio=0.5,
     )
     path = tmp_path_factory.mktemp("wan")

@@ -5,10 +5,9 @@ import torch
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models import hosts
 from tests.sharded import parity
 from tests.sweep.autoencoders import compare, decode
-from tests.zoo import small_autoencoders, small_models
+from tests.zoo import denoisers, small_autoencoders, small_models
 
 WAN, KL = "AutoencoderKLWan", "AutoencoderKL"
 
@@ -102,7 +101,7 @@ def test_a_transformer_that_convolves_gathers_nothing(name):
 
 def unet():
     torch.manual_seed(0)
-    model = hosts.small_unet((8, 8))
+    model = denoisers.small_unet((8, 8))
     return model, (torch.randn(2, 4, 13, 3), 5, torch.randn(2, 3, 8))  # 13 rows halve to 7
 
 

@@ -7,8 +7,6 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqweave as sw
-from tests.models import hosts
-from tests.models.hosts import CLOSE
 from tests.models.models import (
     PLAN,
     OwnAttention,
@@ -18,6 +16,8 @@ from tests.models.models import (
     tokens,
     twins,
 )
+from tests.zoo import denoisers
+from tests.zoo.denoisers import CLOSE
 
 
 def backends_of(cp, run):
@@ -107,7 +107,7 @@ def test_sdpa_kernel_is_honoured_or_refused():
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("enable_first", [False, True])
 def test_diffusers_own_choices_are_honoured_or_refused(enable_first):
-    cp, (model, call) = sw.ContextParallel(), hosts.wan()
+    cp, (model, call) = sw.ContextParallel(), denoisers.wan()
     expected = model(**call).sample
     if not enable_first:
         model.set_attention_backend("_native_math")

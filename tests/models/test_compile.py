@@ -7,8 +7,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models import hosts
-from tests.models.hosts import CLOSE
 from tests.models.models import (
     PLAN,
     OwnAttention,
@@ -19,6 +17,8 @@ from tests.models.models import (
     twins,
 )
 from tests.sharded import test_route
+from tests.zoo import denoisers
+from tests.zoo.denoisers import CLOSE
 
 
 def compiled(model):
@@ -45,7 +45,7 @@ def test_a_planned_model_compiles_whole(kind, reentrant, lengths):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("build", "checkpointed"),
-    [(hosts.wan, True), pytest.param(hosts.flux, False, marks=pytest.mark.slow)],
+    [(denoisers.wan, True), pytest.param(denoisers.flux, False, marks=pytest.mark.slow)],
 )
 def test_diffusers_models_compile_whole(build, checkpointed):
     model, call = build()
@@ -60,7 +60,7 @@ def test_diffusers_models_compile_whole(build, checkpointed):
 @pytest.mark.ranks(2)
 def test_repeated_blocks_share_their_graphs():
     torch.compiler.reset()
-    model, call = hosts.wan(num_layers=4)
+    model, call = denoisers.wan(num_layers=4)
     model, alone = twins(model)
     model.enable_gradient_checkpointing()
     counter = CompileCounterWithBackend("aot_eager")
@@ -95,7 +95,7 @@ def test_ten_lengths_take_at_most_one_more_graph(whole):
 @pytest.mark.parametrize("whole", [False, True])
 @torch.no_grad()
 def test_ten_resolutions_of_wan_take_at_most_one_more_graph(whole):
-    model, call = hosts.wan(num_layers=1)
+    model, call = denoisers.wan(num_layers=1)
     sizes = [(2, 7), (3, 7), (3, 4), (5, 5), (4, 6), (6, 4), (7, 3), (8, 8), (9, 5), (2, 11)]
     videos = [torch.randn(2, 4, 3, 2 * height, 2 * width) for height, width in sizes]
     outputs, graphs = [], []
@@ -238,7 +238,7 @@ def test_a_refusal_in_a_whole_graph_is_still_a_value_error():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "build", [hosts.flux, pytest.param(hosts.qwen_image, marks=pytest.mark.slow)]
+    "build", [denoisers.flux, pytest.param(denoisers.qwen_image, marks=pytest.mark.slow)]
 )
 @torch.no_grad()
 def test_dynamic_shapes_keep_attention_sharded(build):

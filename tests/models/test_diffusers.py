@@ -12,10 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models import hosts
-from tests.models.hosts import CLOSE
 from tests.models.models import assert_twins, lengths_seen, twins
 from tests.reference import configs
+from tests.zoo import denoisers
+from tests.zoo.denoisers import CLOSE
 
 
 def attention_bytes(record):
@@ -23,7 +23,7 @@ def attention_bytes(record):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("build", hosts.BUILDERS)
+@pytest.mark.parametrize("build", denoisers.BUILDERS)
 def test_a_model_matches_one_process_under_every_strategy(build):
     for number, config in enumerate(configs(3)):
         model, call = build()
@@ -39,11 +39,13 @@ def test_a_model_matches_one_process_under_every_strategy(build):
 def test_every_class_with_a_plan_is_tested():
     models = [getattr(diffusers, name) for name in dir(diffusers) if "Transformer" in name]
     planned = {each for each in models if getattr(each, "_cp_plan", None)}
-    assert planned == {type(build()[0]) for build in hosts.BUILDERS}
+    assert planned == {type(build()[0]) for build in denoisers.BUILDERS}
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("build", [hosts.wan, hosts.flux, hosts.qwen_image, hosts.ltx])
+@pytest.mark.parametrize(
+    "build", [denoisers.wan, denoisers.flux, denoisers.qwen_image, denoisers.ltx]
+)
 def test_models_run_without_checks(build):
     model, call = build()
     assert_twins(*twins(model, sw.ContextParallel(check=False)), **call, close=CLOSE)
@@ -51,7 +53,7 @@ def test_models_run_without_checks(build):
 
 @pytest.mark.ranks(3)
 def test_conditioning_tokens_stay_whole_and_are_not_sent():
-    model, call = hosts.wan_image()
+    model, call = denoisers.wan_image()
     cp = sw.ContextParallel(sw.ContextParallelConfig(ring_degree=3))
     sw.enable_parallelism(model, cp)
     video, image = lengths_seen(model.blocks[1].ffn), lengths_seen(model.blocks[1].attn2.add_k_proj)
@@ -72,7 +74,7 @@ def test_the_hosts_config_and_plan_entries_are_accepted():
         diffusers.ContextParallelConfig(ring_degree=2, mesh=mesh),
         diffusers.ParallelConfig(diffusers.ContextParallelConfig(2, 2)),
     ):
-        model, call = hosts.flux()
+        model, call = denoisers.flux()
         model, alone = twins(model, config, plan=model._cp_plan)
         seen = lengths_seen(model.transformer_blocks[0].ff)
         assert_twins(model, alone, **call, close=CLOSE)
@@ -81,7 +83,7 @@ def test_the_hosts_config_and_plan_entries_are_accepted():
 
 @pytest.mark.ranks(3)
 def test_a_pipeline_has_each_transformer_parallelised():
-    (first, call), (second, _) = hosts.wan(), hosts.wan()
+    (first, call), (second, _) = denoisers.wan(), denoisers.wan()
     pipeline = diffusers.WanPipeline(None, None, None, None, first, second, boundary_ratio=0.5)
     seen = [lengths_seen(each.blocks[1].ffn) for each in (first, second)]
     for change in (sw.enable_parallelism, sw.disable_parallelism):
@@ -92,7 +94,7 @@ def test_a_pipeline_has_each_transformer_parallelised():
 
 @pytest.mark.ranks(3)
 def test_latents_seeded_by_rank_are_named():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     sw.enable_parallelism(model)
     torch.manual_seed(dist.get_rank())
     with pytest.raises(sw.RankMismatchError, match="argument hidden_states"):
@@ -101,7 +103,7 @@ def test_latents_seeded_by_rank_are_named():
 
 @pytest.mark.ranks(3)
 def test_an_adapter_may_be_loaded_after_enabling():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     model, alone = twins(model)
     model(**call)
     for each in (model, alone):
@@ -112,7 +114,7 @@ def test_an_adapter_may_be_loaded_after_enabling():
 
 @pytest.mark.ranks(3)
 def test_ranks_that_skip_different_blocks_all_raise():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     sw.enable_parallelism(model)
     model.enable_cache(diffusers.FirstBlockCacheConfig(1e9 if dist.get_rank() == 1 else 0))
     with torch.no_grad(), model.cache_context("cond"):
@@ -123,7 +125,7 @@ def test_ranks_that_skip_different_blocks_all_raise():
 
 @pytest.mark.ranks(3)
 def test_a_cache_may_skip_attention_layers():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     call["encoder_hidden_states"] = torch.randn(2, 7, 8)
     cp, outputs = sw.ContextParallel(), []
     for each in reversed(twins(model, cp)):
@@ -156,7 +158,7 @@ class Processor:
 @pytest.mark.ranks(3)
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
 def test_a_processor_set_later_matches():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     model, alone = twins(model)
     for reachable in (True, False):
         for each in (model, alone):
@@ -166,14 +168,14 @@ def test_a_processor_set_later_matches():
 
 @pytest.mark.ranks(3)
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
-@pytest.mark.parametrize("build", [hosts.wan, hosts.flux2, hosts.qwen_image])
+@pytest.mark.parametrize("build", [denoisers.wan, denoisers.flux2, denoisers.qwen_image])
 def test_a_stated_plan_cannot_change_the_result(build):
     model, call = build()
     assert_twins(*twins(model, plan=model._cp_plan), **call, close=CLOSE)
 
 
 def test_a_model_that_diffusers_made_parallel_is_refused():
-    model, _ = hosts.wan()
+    model, _ = denoisers.wan()
     model._parallel_config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(2))
     with pytest.raises(ValueError, match="by diffusers' own"):
         sw.enable_parallelism(model)
@@ -181,7 +183,7 @@ def test_a_model_that_diffusers_made_parallel_is_refused():
 
 @pytest.mark.parametrize("moved", ["registry", "entry"])
 def test_a_version_whose_hooks_have_moved_gets_a_clear_error(moved, monkeypatch):
-    model, _ = hosts.wan()
+    model, _ = denoisers.wan()
     if moved == "registry":
         monkeypatch.delattr(attention_dispatch, "_AttentionBackendRegistry")
     else:

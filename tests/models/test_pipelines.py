@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from seqweave.models.enable import is_parallel
 from tests import usage
-from tests.models import hosts
+from tests.zoo import denoisers
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -26,7 +26,7 @@ def wan_parts():
         "scheduler": diffusers.UniPCMultistepScheduler(
             use_flow_sigmas=True, prediction_type="flow_prediction"
         ),
-        "transformer": hosts.wan(in_channels=16, out_channels=16, num_layers=3)[0].eval(),
+        "transformer": denoisers.wan(in_channels=16, out_channels=16, num_layers=3)[0].eval(),
     }
 
 
@@ -38,7 +38,7 @@ def wan():
 
 def stable_diffusion(nets=1):
     torch.manual_seed(0)
-    unet = hosts.small_unet((8, 16))
+    unet = denoisers.small_unet((8, 16))
     controls = [
         diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(4, 4))
         for _ in range(nets)
@@ -140,7 +140,7 @@ def test_ranks_seeded_apart_get_the_first_ranks_picture():
 
 @pytest.mark.ranks(3)
 def test_a_transformers_controlnet_gets_the_first_ranks_image():
-    cp, transformer = sw.ContextParallel(), hosts.flux()[0]
+    cp, transformer = sw.ContextParallel(), denoisers.flux()[0]
     controlnet = diffusers.FluxControlNetModel.from_transformer(transformer, 1, 1, 12, 2)
     for parameter in (each for each in controlnet.parameters() if not each.any()):
         torch.nn.init.normal_(parameter, std=0.1)

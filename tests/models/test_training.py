@@ -11,10 +11,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
-from tests.models import hosts
-from tests.models.hosts import CLOSE
 from tests.models.models import PLAN, Block, Stack, assert_twins, tensors_in, tokens, twins
 from tests.reference import EXACT, summed
+from tests.zoo import denoisers
+from tests.zoo.denoisers import CLOSE
 
 
 def plain(reentrant):
@@ -22,7 +22,7 @@ def plain(reentrant):
 
 
 def wan(reentrant):
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     model.enable_gradient_checkpointing(partial(checkpoint, use_reentrant=reentrant))
     return model, call, None, CLOSE
 

@@ -20,12 +20,12 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqweave as sw
-from tests.models import hosts
-from tests.models.hosts import CLOSE
 from tests.models.models import PLAN, Stack, assert_twins, twins
 from tests.models.models import tokens as stack_tokens
 from tests.sharded.parity import FLOAT32, check, run
 from tests.sharded.test_route import WIDTH, Block, Net, Smooth, after, tokens
+from tests.zoo import denoisers
+from tests.zoo.denoisers import CLOSE
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore:seqweave gathers")]
 
@@ -47,7 +47,7 @@ def processor(attend, layer, x, *_):
 
 def test_processors_that_choose_their_keys():
     for attend in (within_frames, every_third_key):
-        model, call = hosts.wan()
+        model, call = denoisers.wan()
         for block in model.blocks:
             block.attn1.set_processor(partial(processor, attend))
         assert_twins(*twins(model), **call, close=CLOSE)
@@ -58,7 +58,7 @@ def test_smoothed_energy_guidance():
         SmoothedEnergyGuidanceHook,
     )
 
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     call["hidden_states"] = torch.randn(2, 4, 1, 8, 8)
     model, alone = twins(model)
     for each in (model, alone):
@@ -68,7 +68,7 @@ def test_smoothed_energy_guidance():
 
 
 def test_a_step_cache_skips_the_steps_that_one_process_skips():
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     steps = [{**call, "timestep": call["timestep"] + each} for each in (0, 0.01, 0.02, 3, 3.01)]
     steps[2]["hidden_states"] = call["hidden_states"].clone()
     steps[2]["hidden_states"][..., 0, :2] += 1  # large in the first rank's tokens alone
@@ -89,7 +89,7 @@ def test_a_step_cache_skips_the_steps_that_one_process_skips():
 
 
 def test_a_prompt_shorter_than_the_number_of_ranks():
-    model, call = hosts.qwen_image()
+    model, call = denoisers.qwen_image()
     for name in ("encoder_hidden_states", "encoder_hidden_states_mask"):
         call[name] = call[name][:, :2]
     assert_twins(*twins(model), **call, close=CLOSE)
@@ -99,7 +99,7 @@ def test_offloading_may_come_and_go():
     from accelerate import cpu_offload_with_hook
     from accelerate.hooks import remove_hook_from_module
 
-    model, call = hosts.wan()
+    model, call = denoisers.wan()
     expected = model(**call).sample
     cpu_offload_with_hook(model, "cpu")
     sw.enable_parallelism(model, cp := sw.ContextParallel())

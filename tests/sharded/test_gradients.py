@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models import hosts
 from tests.models.models import PLAN, Stack, assert_same_gradients, tokens, twins
 from tests.reference import EXACT
 from tests.sharded import test_route
 from tests.sharded.parity import check, whole_gradient
 from tests.sharded.test_route import Net, after
+from tests.zoo import denoisers
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore:seqweave gathers")]
 routes = pytest.mark.parametrize("plan", [None, PLAN], ids=["automatic", "plan"])
@@ -104,7 +104,7 @@ def test_guidance_through_an_autoencoder():
     model = AutoencoderKL(block_out_channels=(8,), norm_num_groups=2)
     latents = torch.randn(1, 4, 7, 5, requires_grad=True)
     losses = [each.decode(latents).sample.square().sum() for each in twins(model)]
-    assert_close(*[torch.autograd.grad(each, latents) for each in losses], **hosts.CLOSE)
+    assert_close(*[torch.autograd.grad(each, latents) for each in losses], **denoisers.CLOSE)
 
 
 def test_autograd_grad_inside_a_forward():

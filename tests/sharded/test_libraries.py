@@ -11,23 +11,23 @@ import transformers
 from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models import hosts
 from tests.models.models import assert_same_gradients, twins
 from tests.models.transformers.models import tiny, tokens
 from tests.sharded.test_route import Net
+from tests.zoo import denoisers
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(3)]
 
 
 @pytest.mark.parametrize("early", [False, True])
-@pytest.mark.parametrize("build", [hosts.wan, hosts.qwen_image])
+@pytest.mark.parametrize("build", [denoisers.wan, denoisers.qwen_image])
 @torch.no_grad()
 def test_cache_dit_skips_the_steps_that_one_process_skips(build, early):
     import cache_dit
 
     original, call = build(num_layers=3)
     name, pattern = (
-        ("blocks", "Pattern_2") if build is hosts.wan else ("transformer_blocks", "Pattern_1")
+        ("blocks", "Pattern_2") if build is denoisers.wan else ("transformer_blocks", "Pattern_1")
     )
     call.pop("controlnet_block_samples", None)  # cache-dit runs the blocks as one
     steps = [{**call, "timestep": call["timestep"] + each} for each in (0, 1e-4, 2e-4, 3, 3.0001)]
@@ -59,7 +59,7 @@ def test_cache_dit_skips_the_steps_that_one_process_skips(build, early):
     patterns = set()
     for threshold in (0.003, 0.03, 0.3):
         ran, outputs = run(threshold, True)
-        assert_close((ran, outputs), run(threshold, False), **hosts.CLOSE)
+        assert_close((ran, outputs), run(threshold, False), **denoisers.CLOSE)
         patterns.add(tuple(ran))
     assert len(patterns) > 1, patterns
 
@@ -180,4 +180,4 @@ def test_deepspeeds_tiled_loss_leaves_one_devices_gradients():
     with pytest.warns(UserWarning, match="TiledFusedLogitsLoss"):
         for each in models:
             each(*given).backward()
-    assert_same_gradients(*models, hosts.CLOSE)
+    assert_same_gradients(*models, denoisers.CLOSE)

@@ -349,6 +349,8 @@ def test_a_declaration_that_does_not_hold_is_gathered_or_refused():
     with pytest.raises(ValueError, match="draws random numbers"):
         check(after(sw.token_wise(lambda x: F.dropout(x, 0.3))), tokens(LENGTH), share=None)
 
+    torch.manual_seed(0)
+
     class Declared(Recomputed):
         pass
 

@@ -27,72 +27,68 @@ class AveragedGradients:
         self.model, self.cp, self.handle = model, cp, handle_of(self)
         self.by_ddp: Mapping[int, Averager] = {}  # of the latest compiled call
         self._backward = -1  # the latest that was noticed
-        self._noted: set[int] = set()  # the leaves that it will average
+        self._leaves: dict[int, Tensor] = {}  # by their ids, as are the next two
+        self._left_to_ddp: set[int] = set()
+        self._hooked: set[int] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> AveragedGradients:
         return AveragedGradients(memo.get(id(self.model), self.model), self.cp)
 
-    def input(self, tensor: Tensor, is_argument: bool = True) -> Tensor:
-        if self.cp.size == 1 or not gradients.needs_gradient(tensor):
+    def input(self, tensor: Tensor) -> Tensor:
+        if not gradients.needs_gradient(tensor):
             return tensor
-        return (_Argument if is_argument else _Mean).apply(tensor, self.cp._handle, self.cp.size)
+        return _Argument.apply(tensor, self.cp._handle, self.cp.size)
 
     def output(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
         if torch.compiler.is_dynamo_compiling():
             return _watched_op(tensor, self.handle)
-        by_ddp, others = averaging.by_running_ddp(self.cp), self._other_leaves(tensor)
-        tensor.register_hook(lambda _: self.note_backward(by_ddp, others))
+        by_ddp, leaves = averaging.by_running_ddp(self.cp), _leaves_behind(tensor)
+        tensor.register_hook(lambda _: self.note_backward(by_ddp, leaves))
         return tensor
 
-    def _other_leaves(self, output: Tensor) -> list[Tensor]:
-        """Those that the model uses, and neither holds nor takes as an argument."""
-        own = {*map(id, self.model.parameters())}
-        seen, pending, found = set(), [output.grad_fn], list[Tensor]()
-        while pending:
-            if (
-                (node := pending.pop()) is None
-                or node in seen
-                or node.name() == "_ArgumentBackward"
-            ):
-                continue
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in own:
-                found += [] if averaging.is_unsharded_by_fsdp(leaf) else [leaf]
-        return found
-
-    def note_backward(self, by_ddp: Mapping[int, Averager], others: Sequence[Tensor]) -> None:
+    def note_backward(self, by_ddp: Mapping[int, Averager], leaves: Sequence[Tensor]) -> None:
+        """Backward has reached an output. Its `leaves` need not be the model's own parameters."""
         gradients.refuse_second_derivative()
+        accumulates = _torch.autograd.accumulates()
         if self._backward != (number := _torch.autograd.backward_number()):
-            self._backward, self._noted = number, set()
-        named = [*self.model.named_parameters(), *[(f"leaf {n}", x) for n, x in enumerate(others)]]
-        trained = {name: x for name, x in named if x.requires_grad and id(x) not in self._noted}
-        self._noted.update(map(id, trained.values()))
-        if not _torch.autograd.accumulates() or Ranks.of(self.cp).has_parameter_hooks:
-            # `autograd.grad` leaves nothing in `.grad`, and a hook must see the true gradient.
-            for name, each in trained.items():
-                hook = _torch.autograd.register_first_hook(each, partial(self._mean, name))
-                _torch.autograd.after_backward(hook.remove)
-        if _torch.autograd.accumulates():
-            left = [
-                each
-                for each in trained.values()
-                if not (id(each) in by_ddp and by_ddp[id(each)]())
-                and not averaging.is_sharded_over(each, self.cp)
-            ]
-            # Twice, so as to come after DDP and FSDP, which write `.grad` at the end too.
-            average = partial(_torch.autograd.after_backward, partial(self._average, left))
-            _torch.autograd.after_backward(average)
+            self._backward, self._leaves, self._left_to_ddp, self._hooked = number, {}, set(), set()
+            if accumulates:  # twice, to come after DDP and FSDP, which write `.grad` at the end too
+                last = partial(_torch.autograd.after_backward, self._average_accumulated)
+                _torch.autograd.after_backward(last)
+        self._leaves.update((id(each), each) for each in leaves)
+        self._left_to_ddp.update(key for key, averager in by_ddp.items() if averager())
+        # `autograd.grad` leaves nothing in `.grad`, and a hook must see the true gradient.
+        if not accumulates or Ranks.of(self.cp).has_parameter_hooks:
+            for name, each in self._trained().items():
+                if id(each) not in self._hooked:
+                    self._hooked.add(id(each))
+                    hook = _torch.autograd.register_first_hook(each, partial(self._mean, name))
+                    _torch.autograd.after_backward(hook.remove)
+        if not accumulates:
+            _torch.autograd.after_backward(self._leaves.clear)
+
+    def _trained(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = dict(self.model.named_parameters())
+        others = self._leaves.keys() - map(id, found.values())
+        in_order = [each for key, each in self._leaves.items() if key in others]
+        found.update((f"leaf {at}", each) for at, each in enumerate(in_order))
+        return {name: each for name, each in found.items() if each.requires_grad}
 
     def _mean(self, name: str, gradient: Tensor) -> Tensor:
         self.cp._cp_group.agree({"operation": "the mean of a gradient", "parameter": name}, None)
         return gradients.mean(self.cp, None, gradient)
 
     @torch.no_grad()
-    def _average(self, leaves: Sequence[Tensor]) -> None:
+    def _average_accumulated(self) -> None:
         """What earlier steps left in `.grad` is the same on all ranks, and stays as it is."""
+        leaves = [
+            each
+            for each in self._trained().values()
+            if id(each) not in self._left_to_ddp and not averaging.is_sharded_over(each, self.cp)
+        ]
+        self._leaves.clear()
         if not leaves:
             return
         used = torch.tensor([each.grad is not None for each in leaves], device="cpu")
@@ -103,7 +99,20 @@ class AveragedGradients:
                 own.copy_(gradients.mean(self.cp, None, own))
 
 
-class _Mean(torch.autograd.Function):
+def _leaves_behind(output: Tensor) -> list[Tensor]:
+    """Short of those behind the model's arguments, and FSDP's, which pass their gradients on."""
+    seen, pending, found = set(), [output.grad_fn], list[Tensor]()
+    while pending:
+        if (node := pending.pop()) is None or node in seen or node.name() == "_ArgumentBackward":
+            continue
+        seen.add(node)
+        pending += [source for source, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        found += [] if leaf is None or averaging.is_unsharded_by_fsdp(leaf) else [leaf]
+    return found
+
+
+class _Argument(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, handle: Tensor, ranks: int) -> Tensor:
         ctx.handle, ctx.ranks = handle, ranks
@@ -112,10 +121,6 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return all_reduce_op(gradient / ctx.ranks, ctx.handle), None, None
-
-
-class _Argument(_Mean):
-    """No gradient that needs a mean lies behind it."""
 
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)

@@ -88,8 +88,7 @@ class Planned(Wiring):
         if not isinstance(call := self.current(), PlannedCall):
             return tensor
         if isinstance(entry, Split):
-            # What comes before the split then sees one device's gradient.
-            return call.split(self.gradients.input(tensor, False), entry.dim)
+            return call.split(tensor, entry.dim)
         return call.gather(tensor, entry.dim, path)
 
     def current(self) -> ForwardPass | None:

@@ -45,6 +45,8 @@ class PlannedCall(ForwardPass):
             scope.assign(self, "lengths", (*self.lengths, length))
         if not self.finished:
             scope.assign(self, "is_split", True)
+        if self.cp.size > 1 and tensor.requires_grad and torch.is_grad_enabled():
+            return _Split.apply(tensor, self.cp, self._layout(length), dim)
         return self.cp.shard(tensor, self._layout(length), dim=dim)
 
     def gather(self, tensor: Tensor, dim: int, path: str) -> Tensor:
@@ -151,6 +153,19 @@ class PlannedCall(ForwardPass):
             where = scope.state.scope.where
             taken = "taken as whole, as its length is no shard of a single split sequence"
             check_same_inputs(self.cp, {f"{name} of attention{where} ({taken})": tensor})
+
+
+class _Split(torch.autograd.Function):
+    """What comes before it sees one device's gradient, which is the mean of the ranks'."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, cp: ContextParallel, layout: Layout, dim: int) -> Tensor:
+        ctx.cp, ctx.layout, ctx.dim = cp, layout, dim
+        return cp.shard(whole, layout, dim=dim)
+
+    @staticmethod
+    def backward(ctx: Any, rows: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.cp.unshard(rows / ctx.cp.size, ctx.layout, dim=ctx.dim), None, None, None
 
 
 def _all_sizes(layouts: list[Layout]) -> list[int]:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import seqweave as sw
 from tests.models.models import twins
 from tests.sharded.parity import check
-from tests.sharded.test_route import WIDTH, Block, Net, after, tokens
+from tests.sharded.test_route import WIDTH, Block, Doubled, Net, after, tokens
 
 pytestmark = pytest.mark.ranks(3)
 LENGTH = 29
@@ -173,10 +173,11 @@ def test_torchscript_and_transforms_get_all_the_tokens():
     def total(x):
         return centred(x).sin().sum()
 
-    script, module = torch.jit.script(centred), torch.jit.trace(nn.Softmax(1), tokens())
+    scripts = []
+    if hasattr(torch.jit, "script"):
+        scripts = [torch.jit.script(centred), torch.jit.trace(nn.Softmax(1), tokens())]
     for function in (
-        lambda x: script(x),
-        lambda x: module(x),
+        *[lambda x, script=script: script(x) for script in scripts],
         torch.vmap(lambda row: row.roll(1, 0)),
         torch.func.grad(total),
         lambda x: torch.func.vjp(centred, x)[0],
@@ -300,14 +301,14 @@ def test_a_custom_op_gathers_until_it_is_declared():
     assert check(after(lambda x: doubled(x)), tokens(LENGTH), share=None) == []
 
 
-KEPT = fused(lambda x: x * 2, lambda gradient: gradient.flip(1)).apply
+KEPT = [Doubled.apply]
 
 
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
-def test_a_reference_to_apply_from_before_enabling_is_right_or_refused():
+def test_a_hidden_reference_to_apply_from_before_enabling_is_right_or_refused():
     is_built_in = not inspect.ismethod(torch.autograd.Function.apply)
     with pytest.raises(ValueError, match="did not see") if is_built_in else nullcontext():
-        check(after(lambda x: KEPT(x)), tokens(LENGTH), share=None)
+        check(after(lambda x: KEPT[0](x)), tokens(LENGTH), share=None)
 
 
 def test_declared_code_gets_plain_shards():

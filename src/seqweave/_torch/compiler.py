@@ -97,9 +97,13 @@ def inherit_sources(new: fx.GraphModule, old: fx.GraphModule) -> None:
             setattr(new, name, getattr(old, name))
 
 
+def as_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Make `is_compiling()` true, as it is not when the "eager" backend runs a graph."""
+    return private("torch.compiler:_compile_session_context", _with_compiling_flag)()
+
+
 @contextlib.contextmanager
-def as_compiling() -> Iterator[None]:
-    """Make `is_compiling()` true. Before torch 2.13 it is not, once the tracer is done."""
+def _with_compiling_flag() -> Iterator[None]:
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

@@ -33,7 +33,7 @@ def patch_torch() -> None:
     start, as_tuple = _torch.autograd.checkpoint_start()
     if start:
         patches.patch(*start, functools.partial(_start, getattr(*start), as_tuple))
-    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+    for kind in filter(None, map(vars(torch).get, ("ScriptFunction", "ScriptMethod"))):
         patches.patch(kind, "__call__", functools.partialmethod(_scripted, kind.__call__))
     for name, transform in _torch.autograd.FUNC_TRANSFORMS.items():
         if transform:

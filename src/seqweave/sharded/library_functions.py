@@ -58,8 +58,15 @@ def intercept(model: nn.Module) -> None:
                 is_function = hasattr(value, "kernel_layer_name") and "forward" not in vars(value)
                 if key in RULES and is_function:
                     patches.patch(value, "forward", _with_rules(value.forward, key, value))
+            elif inspect.isbuiltin(value) and _is_apply(value):  # it was taken before our patch
+                patches.patch(holder, name, value.__self__.apply)  # type: ignore[attr-defined]
             elif inspect.isfunction(value) and (key := _key(value)) in RULES:
                 patches.patch(holder, name, _with_rules(value, key, value))
+
+
+def _is_apply(method: Any) -> bool:
+    is_function = isinstance(method.__self__, type(torch.autograd.Function))
+    return is_function and method.__name__ == "apply"
 
 
 def _key(function: Any) -> str:

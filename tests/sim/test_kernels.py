@@ -62,7 +62,8 @@ def flash_4_kernels():
 def flash_4_runs():
     tensors = inputs(LENGTH, heads=2, kv_heads=2, size=SIZE, dtype=DTYPE)
     name, out = chosen(*(each.to(DEVICE) for each in tensors), is_causal=True)
-    assert name == "flash_4" and flash_4_kernels() == [1, 0]
+    # On sm100, queries as few as the self-check's have a kernel of their own.
+    assert (name, flash_4_kernels()) == ("flash_4", [2 if SM == 100 else 1, 0])
     assert_close(out.cpu().double(), reference(*tensors, causal(LENGTH))[0], **CLOSE)
     if SM == 90:
         for mask, dense in list(masks())[2:]:  # windows and packing

@@ -226,13 +226,17 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
   return cudaSuccess;
 }
 
-// The driver, as far as torch and Triton need it to load a kernel
+// The driver, as far as torch, Triton and flash-attn 4 need it to build and load a kernel
 
 #undef ANSWER
 #define ANSWER(call, answers) \
   CUresult call { return (answers), CUDA_SUCCESS; }
 
 ANSWER(cuDriverGetVersion(int *version), *version = VERSION)
+ANSWER(cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                        CUdriverProcAddressQueryResult *result),
+       cudaGetDriverEntryPointByVersion(name, function, version, flags, (void *)result))
+ANSWER(cuDeviceGetCount(int *count), cudaGetDeviceCount(count))
 ANSWER(cuDeviceGet(CUdevice *device, int index), *device = index)
 ANSWER(cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device),
        *value = attribute(which))

@@ -29,7 +29,7 @@ def share(enabled: bool) -> None:
         ("_preprocess_mask_arguments", _with_padding_copy),
         ("find_packed_sequence_indices", _packing_on_host),
     ):
-        current = getattr(masking_utils, name, None)
+        current: Any = getattr(masking_utils, name, None)
         if enabled and current:
             setattr(masking_utils, name, partial(ours, current))
         elif getattr(current, "func", None) is ours:

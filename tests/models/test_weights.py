@@ -1,5 +1,6 @@
 """Ranks whose copies of a model differ, in their weights, settings or generators."""
 
+import contextlib
 import random
 import time
 from types import SimpleNamespace
@@ -82,13 +83,50 @@ def test_weights_that_were_seeded_apart_are_refused():
         model(x)
 
 
-def test_optimizers_that_step_apart_are_refused():
+@pytest.mark.parametrize("fused", [False, True])
+def test_optimizers_that_step_apart_are_refused(fused):
     sw.enable_parallelism(model := Stack())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + dist.get_rank()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + dist.get_rank()), fused=fused)
     model(x := tokens(11)).square().mean().backward()
     optimizer.step()
     with pytest.raises(sw.RankMismatchError, match="has other values"):
         model(x)
+
+
+def test_a_large_input_that_a_fused_optimizer_changes_on_one_rank_is_refused():
+    sw.enable_parallelism(model := Stack())
+    model(x := tokens(200))
+    if dist.get_rank() == 1:
+        x.grad = torch.zeros_like(x)
+        x.grad[0, 177, 3] = 1
+        torch.optim.Adam([x], lr=1.0, fused=True).step()
+    with pytest.raises(sw.RankMismatchError, match="argument x has other values on rank 1"):
+        model(x)
+
+
+@torch.no_grad()
+def test_ranks_that_call_different_models_are_refused():
+    cp, models, x = sw.ContextParallel(), (Stack(), Stack()), tokens(11)
+    for each in models:
+        sw.enable_parallelism(each, cp)
+        each(x)
+    with pytest.raises(sw.RankMismatchError, match="models differ"):
+        models[dist.get_rank() % 2](x)
+
+
+@torch.no_grad()
+def test_a_mismatch_that_the_model_catches_is_raised_again():
+    def attend(*heads):
+        with contextlib.suppress(ValueError):
+            return sw.attention(*heads, is_causal=dist.get_rank() in causal)
+        return heads[0]
+
+    sw.enable_parallelism(model := test_route.Net(lambda: test_route.Block(attend)))
+    causal, x = [1], test_route.tokens()
+    with pytest.raises(sw.RankMismatchError, match="the model caught this error"):
+        model(x)
+    causal = []
+    assert model(x).shape == x.shape
 
 
 @torch.no_grad()

@@ -53,6 +53,9 @@ RIGHT = {
     "write to a row's numpy": after_writing(lambda x: x[:, 3].numpy().fill(0)),
     "a list of views": after_writing(lambda x: torch._foreach_add_([x[:, 0], x[:, :2]], 1.0)),
     "two views of a row": two_views,
+    "NumPy's integers": lambda x: (
+        torch.cat([x[:, numpy.int64(4) :], x[:, : numpy.int64(4)]], 1) + x
+    ),
     "strides": forgotten_strides,
     "group norm of two tokens": lambda x: x + F.group_norm(x[:, :2].mT, 2).mean(2)[:, None],
 }

@@ -306,7 +306,7 @@ KEPT = [Doubled.apply]
 
 @pytest.mark.filterwarnings("ignore:seqweave gathers")
 def test_a_hidden_reference_to_apply_from_before_enabling_is_right_or_refused():
-    is_built_in = not inspect.ismethod(torch.autograd.Function.apply)
+    is_built_in = inspect.isbuiltin(KEPT[0])
     with pytest.raises(ValueError, match="did not see") if is_built_in else nullcontext():
         check(after(lambda x: KEPT[0](x)), tokens(LENGTH), share=None)
 

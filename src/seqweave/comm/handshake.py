@@ -250,7 +250,8 @@ def _refusal(channel: HostChannel, doing: str, terms: Terms, error: Exception | 
     if agreed:
         return ValueError("\n".join(lines))
     lines = lines or [f"{terms.operation} is part of a model's step on some ranks only"]
-    return RankMismatchError("the ranks' calls disagree\n  " + "\n  ".join(lines))
+    channel.mismatch = "the ranks' calls disagree\n  " + "\n  ".join(lines)
+    return RankMismatchError(channel.mismatch)
 
 
 def _by_value(values: Iterable[str | None]) -> dict[str, str]:

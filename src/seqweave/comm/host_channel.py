@@ -57,6 +57,7 @@ class HostChannel:
         self.caller = 0  # the thread that began the latest call
         self.asking: int | None = None  # the thread whose handshake is not yet settled
         self.failure: str | None = None
+        self.mismatch = ""  # the latest since a model was called
         self.gloo: Any = None  # for tensors
         self.control: Any = None  # for handshakes; the same, until the first step
         self.device_channels: dict[torch.device, Any] = {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqweave import _torch
+from seqweave import _torch, optimizer_steps, patches
 from seqweave.context import ContextParallel
 from seqweave.encoding import handle_of, integers, target_of
 from seqweave.models import inputs
@@ -54,6 +54,9 @@ class Opening:
 
     def numbers(self, values: Sequence[Any] = ()) -> Tensor:
         """What this rank tells the others."""
+        patches.once(optimizer_steps.watch)
+        if channel := self.cp._cp_group.peers:
+            channel.mismatch = ""
         digest, drawn = self.weights.digest() if self.cp.check else 0, [0] * GROUPS
         has_hooks = torch.is_grad_enabled() and self.weights.has_gradient_hooks()
         if self.cp.check:

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
+from seqweave.errors import RankMismatchError
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
 from seqweave.models import devices, generators, inputs
@@ -127,6 +128,9 @@ class ShardedRoute:
     def end(self, output: Any) -> Any:
         if not self.found_tokens:
             raise _no_place(self.model, "no block was called with a float [..., tokens, features]")
+        channel = None if is_dynamo_compiling() else self.cp._cp_group.peers
+        if channel and channel.mismatch and not _torch.autograd.in_backward():
+            raise RankMismatchError(f"the model caught this error, and went on: {channel.mismatch}")
         if self.sharded_outputs and is_dynamo_compiling():
             return output
         return replace(output, Tensor, self._finish_output, objects=True)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqweave import _torch
+from seqweave import _torch, optimizer_steps
 from seqweave.comm.host_channel import HostChannel
 from seqweave.errors import RankMismatchError
 from seqweave.models.survey import SWITCHES, Survey, shown
@@ -45,7 +45,8 @@ class Weights:
         self._changed: set[str] = set()  # settings that the caller has changed
         self._own: set[str] = set()  # attributes that a forward writes, such as a timer
         self._agreed = self._trained = False
-        self._calls = 0
+        self._calls = self._identity = 0  # by which another model of its kind is told from it
+        self._steps = optimizer_steps.count
 
     def generators(self) -> list[Any]:
         return self._survey.generators.read() if self._survey else []
@@ -69,12 +70,15 @@ class Weights:
             written = [n for n in changed if before[n][1] != self._stamps[n][1]]
             self._agreed &= self._trained or self._survey.saved.isdisjoint(written)
             self._trained = False
+        if self._steps != optimizer_steps.count and before:
+            trained = [n for n in self._survey.saved if getattr(tensors[n], "requires_grad", False)]
+            self._steps, changed = optimizer_steps.count, sorted({*changed, *trained})
         self._trained |= torch.is_grad_enabled()
         if not self._agreed:
             return COMPARE
         if changed:
             self.sample = self._sample([tensors[n] for n in changed])
-        return 1 + zlib.crc32(repr((changed, settings)).encode())
+        return 1 + zlib.crc32(repr((self._identity, changed, settings)).encode())
 
     def end_call(self) -> None:
         if self._survey:
@@ -114,7 +118,7 @@ class Weights:
                     f"the ranks' models differ: {difference}. Seed the ranks alike before building "
                     "the model, and load the same weights and adapters on each"
                 )
-        self._agreed = True
+        self._agreed, self._identity = True, zlib.crc32(texts[0].encode())
 
     def _summary(self) -> dict[str, Any]:
         assert self._survey

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqweave import _torch
+from seqweave import _torch, optimizer_steps
 from seqweave.encoding import freeze
 
 DIGEST_SIZE = 8  # bytes
@@ -91,7 +91,8 @@ def _counts_changes(tensor: Tensor) -> bool:
 def _known_of(tensor: Tensor) -> dict[Hashable, Any]:
     if not _counts_changes(tensor):
         return {}
-    storage, version = tensor.untyped_storage(), _torch.dispatch.version(tensor)
+    storage = tensor.untyped_storage()
+    version = _torch.dispatch.version(tensor), optimizer_steps.count
     views = _results.setdefault(storage, {})
     view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     if len(views) >= _VIEWS:

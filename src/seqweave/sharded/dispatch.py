@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -164,6 +165,8 @@ def _by_rules(function: Function, key: Any, args: Any, kwargs: dict[str, Any]) -
     tensors = find((args, kwargs), Tensor)
     if Sharded not in map(type, tensors):
         return function(*args, **kwargs)
+    if key is None and (numpy := sys.modules.get("numpy")):  # rules count with Python's integers
+        args, kwargs = replace((args, kwargs), numpy.integer, int)
     kinds = {type(each) for each in tensors} - {Sharded}
     is_custom = not (_torch.dispatch.op_name(function) or "aten.").startswith(_OWN_NAMESPACES)
     if is_custom or any(map(_torch.dispatch.has_own_dispatch, kinds)):

@@ -22,11 +22,11 @@ class Traced(Tensor):
 
     __torch_function__ = _torch.dispatch.no_torch_function
 
-    names: list[str]
+    part_names: list[str]
     form: Any
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return self.names, self.form
+        return self.part_names, self.form
 
     @staticmethod
     def __tensor_unflatten__(
@@ -36,7 +36,7 @@ class Traced(Tensor):
         self = _torch.dispatch.make_wrapper(
             Traced, shape, strides, dtype=first.dtype, device=first.device
         )
-        vars(self).update(inner, names=list(inner), form=form)
+        vars(self).update(inner, part_names=list(inner), form=form)
         return self
 
     @classmethod
@@ -48,7 +48,7 @@ class Traced(Tensor):
             and not _torch.compiler.is_finding_shapes()
         ):
             # The tracer is still making its input.
-            inner = {name: getattr(args[0], name) for name in args[0].names}
+            inner = {name: getattr(args[0], name) for name in args[0].part_names}
             return Traced.__tensor_unflatten__(inner, args[0].form, args[0].shape, args[0].stride())
         return args[0] if args and result is given[0] else result
 
@@ -56,11 +56,11 @@ class Traced(Tensor):
         return f"Traced({list(self.shape)})"
 
     def whole(self) -> Tensor:
-        return getattr(self, self.names[0]).new_empty_strided(self.shape, self.stride())
+        return getattr(self, self.part_names[0]).new_empty_strided(self.shape, self.stride())
 
     def numbers(self, count: int) -> tuple[int, ...]:
         """The owners' numbers, which may be symbols."""
-        carriers = [getattr(self, name) for name in self.names[len(self.names) - count :]]
+        carriers = [getattr(self, name) for name in self.part_names[len(self.part_names) - count :]]
         return tuple(each.size(0) for each in carriers)
 
 

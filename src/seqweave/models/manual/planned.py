@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave import _torch, hooks, scope
+from seqweave import _torch, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models import generators
@@ -39,6 +39,7 @@ class Planned(Wiring):
 
     def install(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
         undo.callback(self._steps.close)
+        undo.callback(patches.Lease().release)
         at_root = self._attach_steps(model)
         super().install(model, undo)
         if at_root:  # inside the model's frame, which begins the call

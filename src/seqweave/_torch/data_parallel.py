@@ -27,7 +27,7 @@ def running_ddp() -> DistributedDataParallel | None:
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[Any]:
     """Those that it averages, which leaves out any that were frozen when it was built."""
-    buckets = getattr(ddp.reducer, "_get_zeros_like_grad_buckets", list)()
+    buckets: Any = getattr(ddp.reducer, "_get_zeros_like_grad_buckets", list)()
     return [each for bucket in buckets for each in bucket.parameters()]
 
 

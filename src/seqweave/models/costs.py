@@ -23,7 +23,7 @@ class StepCost:
     memory: int = 0  # bytes, beyond those that were in use before
 
 
-class FlopCount(_torch.dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
+class FlopCount(_torch.dispatch.TorchDispatchMode):  # type: ignore[misc]
     """`record` is an open `cp.record()`, which knows the pairs that seqweave's attention scores."""
 
     def __init__(self, cost: StepCost, record: Record) -> None:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from tests.gpu.cases import CLOSE
 from tests.gpu.test_models import build
+from tests.sharded.test_route import Net
 from tests.sim import scripts
 
 
@@ -64,6 +65,32 @@ def moved_and_then_enabled():
 
 def test_a_model_and_a_pipeline_follow_their_rank_to_its_gpu():
     scripts.run(moved_and_then_enabled)
+
+
+def what_was_made_before_enabling():
+    class Counting(Net):
+        def forward(self, x, count):
+            count.add_(1)
+            return super().forward(x)
+
+    torch.manual_seed(0)
+    model, count = Counting().cuda(), torch.zeros(1, device="cuda")
+    x = torch.randn(2, 24, 4, device="cuda")
+    state = torch.cuda.get_rng_state()
+    expected = torch.randn(5, device="cuda").cpu()
+    torch.cuda.set_rng_state(state)
+    sw.enable_parallelism(model)
+    model(x, count)
+    assert count.item() == 1
+    assert_close(torch.randn(5, device="cuda").cpu(), expected)
+
+    sw.enable_parallelism(model := Net())
+    with pytest.raises(ValueError, match=r"ranks \[0, 1\] have their tensors on one GPU"):
+        model.to("cuda:0")(x)
+
+
+def test_the_random_state_and_an_inputs_changes_follow_and_a_gpu_shared_later_is_refused():
+    scripts.run(what_was_made_before_enabling)
 
 
 def enabled_and_then_moved():

@@ -40,8 +40,7 @@ class _PrivateNccl(DeviceChannel):
     """On the caller's communicator and stream, transfers would queue behind DDP's and FSDP's."""
 
     def __init__(self, like: dist.ProcessGroup, host: HostChannel, device: torch.device) -> None:
-        _refuse_shared(host, device)
-        store = dist.PrefixStore("nccl", host.store)
+        store = dist.PrefixStore(f"nccl {len(host.device_channels)}", host.store)
         group = _torch.distributed.new_nccl_group(store, host.rank, host.size, device, like)
         super().__init__(group, tuple(range(host.size)), device)
         self.host = host
@@ -65,8 +64,8 @@ class _PrivateNccl(DeviceChannel):
             self.group.shutdown()
 
 
-def _refuse_shared(host: HostChannel, device: torch.device) -> None:
-    """NCCL refuses that too, but names no remedy."""
+def _distinct_devices(host: HostChannel, device: torch.device) -> tuple[str, ...]:
+    """Each rank's. NCCL refuses a shared one too, but names no remedy."""
     identities = host.all_gather_text("comparing devices", process_groups.identity_of(device))
     for identity in identities:
         if len(ranks := [rank for rank, each in enumerate(identities) if each == identity]) > 1:
@@ -75,6 +74,7 @@ def _refuse_shared(host: HostChannel, device: torch.device) -> None:
                 'enable_parallelism or ContextParallel before .to("cuda"), and name no device '
                 'index; or, to share a GPU, call init_process_group("gloo")'
             )
+    return tuple(identities)
 
 
 def open_device_channel(
@@ -86,9 +86,9 @@ def open_device_channel(
     """All ranks call this together. Contexts that share a host channel share this one too."""
     if host is None or not backends_of(group).get(device.type, "").startswith("nccl"):
         return DeviceChannel(group, members, device)
-    if device not in host.device_channels:
-        host.device_channels[device] = _PrivateNccl(group, host, device)
-    return host.device_channels[device]
+    if (devices := _distinct_devices(host, device)) not in host.device_channels:
+        host.device_channels[devices] = _PrivateNccl(group, host, device)
+    return host.device_channels[devices]
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:

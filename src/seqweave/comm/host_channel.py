@@ -60,7 +60,7 @@ class HostChannel:
         self.mismatch = ""  # the latest since a model was called
         self.gloo: Any = None  # for tensors
         self.control: Any = None  # for handshakes; the same, until the first step
-        self.device_channels: dict[torch.device, Any] = {}
+        self.device_channels: dict[tuple[str, ...], Any] = {}  # by all the ranks' devices
         self.gloo = self.control = self._connect(store)
         shutdown.holders.add(self)
         greetings = self.all_gather_text(

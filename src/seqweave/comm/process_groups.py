@@ -69,7 +69,12 @@ def select_devices(host: HostChannel, carried: Collection[str]) -> None:
 
 
 def _select_device(local_rank: int) -> None:
+    """It takes over the first device's random state, so that the ranks go on drawing alike."""
+    module = torch.get_device_module()
+    state = module.get_rng_state() if getattr(module, "default_generators", ()) else None
     torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+    if state is not None:
+        module.set_rng_state(state)
 
 
 def identity_of(device: torch.device) -> str:

@@ -95,6 +95,8 @@ class Transport:
             opened = open_device_channel(self.group, self.members, self.channel, device)
             self._direct[device.type] = opened
             self._unopened.remove(device.type)
+        if device.type in self._direct and (used := self._direct[device.type].device) != device:
+            raise ValueError(f"this ContextParallel works on {used}, but got a tensor on {device}")
         if device.type in self._direct and hardware.is_capturing(device):
             self._direct[device.type].captured = True
 

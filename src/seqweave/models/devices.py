@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from seqweave import _torch
 from seqweave.context import ContextParallel
-from seqweave.nested import find, replace
+from seqweave.nested import find, map_leaves, replace
+from seqweave.sharded.aliases import counting_versions
+
+Copy = tuple[Tensor, Tensor, int]  # an input, its copy, and the copy's version
 
 _MOVED = "_seqweave_moved"  # on a module: the first device, and this rank's
 _HOOKS = "_hf_hook", "_diffusers_hook"  # accelerate's and diffusers', which move weights in calls
@@ -43,10 +46,33 @@ def move_to_own(cp: ContextParallel, modules: Sequence[nn.Module]) -> None:
 
 
 @_torch.compiler.never_compiled
-def inputs_follow(model: nn.Module, inputs: Any) -> Any:
+def inputs_follow(model: nn.Module, inputs: Any) -> tuple[Any, list[Copy]]:
     """If the model was moved, so are the inputs that were made beside it."""
-    devices = getattr(model, _MOVED, None)
-    return inputs if devices is None else replace(inputs, Tensor, partial(_moved, *devices))
+    if (devices := getattr(model, _MOVED, None)) is None:
+        return inputs, []
+    copies: list[Copy] = []
+
+    def follow(tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.device != devices[0]:
+            return tensor
+        if torch.compiler.is_dynamo_compiling():
+            return tensor.to(devices[1])
+        if known := [copy for original, copy, _ in copies if original is tensor]:
+            return known[0]
+        with counting_versions():
+            copy = tensor.to(devices[1])
+        copies.append((tensor, copy, _torch.dispatch.version(copy)))
+        return copy
+
+    return map_leaves(inputs, follow, fields=True), copies
+
+
+@_torch.compiler.never_compiled
+def write_back(copies: list[Copy]) -> None:
+    """The model may have changed an input in place."""
+    for original, copy, version in copies:
+        if _torch.dispatch.version(copy) != version:
+            original.copy_(copy)
 
 
 def _move(module: nn.Module, first: torch.device, own: torch.device) -> None:

@@ -191,9 +191,11 @@ def _entry_point(
         try:
             scope.assign(call.current.cell, "value", inner)
             scope.assign(route, "running", module)
-            args, kwargs = devices.inputs_follow(module, (args, kwargs))
+            (args, kwargs), copies = devices.inputs_follow(module, (args, kwargs))
             args, kwargs, own_states = route.begin(names, args, kwargs)
-            return route.end(method(*args, **kwargs))
+            output = route.end(method(*args, **kwargs))
+            devices.write_back(copies)
+            return output
         finally:
             scope.assign(route, "running", None)
             scope.assign(call.current.cell, "value", outer)

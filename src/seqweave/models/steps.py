@@ -61,5 +61,7 @@ def _in_step(
     model: nn.Module, method: Callable[..., Any], cp: ContextParallel, /, *args: Any, **kwargs: Any
 ) -> Any:
     with Step(cp):
-        args, kwargs = devices.inputs_follow(model, (args, kwargs))
-        return method(*args, **kwargs)
+        (args, kwargs), copies = devices.inputs_follow(model, (args, kwargs))
+        output = method(*args, **kwargs)
+        devices.write_back(copies)
+        return output

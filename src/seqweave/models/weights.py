@@ -28,8 +28,8 @@ from seqweave.sharded.tensor import Wrapper
 COMPARE = 0  # the digest that asks for a comparison
 _PLAIN = frozenset((Tensor, nn.Parameter))
 _SAMPLED, _SAMPLE = 8, 256  # tensors of an optimizer's step, and elements of each
-_CHUNK = 2**22  # elements converted to float32 at once
-_ROW = 2**10
+_ROW = 2**16 + 1  # elements, after which the signs repeat; odd, unlike the rows of a matrix
+_CHUNK = 64 * _ROW  # elements that an accelerator converts to float32 at once
 _ROUNDING = 1e-4  # of a tensor's norm
 
 
@@ -196,11 +196,11 @@ def _sums(tensor: Tensor) -> Tensor:
 
     A random change moves both sums by about its own norm.
     """
-    found = []
-    for chunk in tensor.flatten().split(_CHUNK):
-        values = functional.pad(chunk.float(), (0, -len(chunk) % _ROW)).view(-1, _ROW)
-        signs = _signs(chunk.device)
-        signed = ((values * signs[:_ROW]).sum(1) * signs[_ROW:][: len(values)]).sum()
+    found, signs = [], _signs(tensor.device)
+    for chunk in tensor.flatten().split(_ROW if tensor.is_cpu else _CHUNK):
+        values = functional.pad(chunk.float(), (0, -len(chunk) % min(len(chunk), _ROW)))
+        values = values.view(-1, min(len(chunk), _ROW))
+        signed = (values * signs[: values.size(1)]).sum()
         found.append(torch.stack([values.norm(), values.sum(), signed]))
     each = torch.stack(found)
     return torch.cat([each[:, :1].norm(dim=0), each[:, 1:].sum(0)])
@@ -208,9 +208,8 @@ def _sums(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _signs(device: torch.device) -> Tensor:
-    """For a row's elements, and then for a chunk's rows."""
     with torch.inference_mode(False), _torch.dispatch.without_dispatch_modes():
-        return (noise(_ROW + _CHUNK // _ROW, device) >> 20 & 1) * 2.0 - 1
+        return (noise(_ROW, device) >> 20 & 1) * 2.0 - 1
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:

@@ -35,6 +35,7 @@ def all_reduce_op(tensor: Tensor, handle: Tensor) -> Tensor:
         addends = _exchange(cp_group, "allgather" if small else "alltoall", flat)
         exact = torch.promote_types(flat.dtype, torch.float32)
         total = cast(addends.sum(0, dtype=exact), flat.dtype)
+        del addends  # before the result takes as much again
         if not small:
             total = _exchange(cp_group, "allgather", total).view(-1)
     return (total[:count] if padding else total).view(tensor.shape)

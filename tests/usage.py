@@ -1,5 +1,8 @@
 """One rank's costs in a call without gradients. They are exact, also on a busy machine."""
 
+import contextlib
+import warnings
+
 import torch
 
 from seqweave.models.costs import FlopCount, StepCost, peak_memory
@@ -18,3 +21,10 @@ def measure(cp, call):
     with peak_memory(cost, torch.device("cpu")):
         count = flops(cp, lambda: outputs.append(call()))
     return outputs[0], count, cost.memory - outputs[0].nbytes
+
+
+@contextlib.contextmanager
+def no_gathers():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "seqweave gathers")
+        yield

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
-from seqweave import scope
+from seqweave import learned_bias, scope
 from seqweave.backends import hardware
 from seqweave.backends.registry import check_name
 from seqweave.context import ContextParallel
@@ -78,7 +78,7 @@ def attention(
             rank order, and a call on several ranks takes no mask.
         kv_layout: The same for keys and values. It defaults to `layout`.
         mask: A `Mask`, or a bool or additive tensor, in global positions. A row that sees no key
-            gives zeros.
+            gives zeros. An additive one may require a gradient, and gets that of this rank's rows.
         is_causal: Joins `Causal()` to the mask. The queries are the last tokens.
         joint: Tokens that every rank has whole. Their rows are part of the output.
         scale: Multiplies the scores. By default `1 / sqrt(head size)`.
@@ -171,8 +171,16 @@ def attention(
         deferred_error = "tensors must be on one device; a mask's is on meta"
         mask, mask_data = None, []
     if _needs_gradients(mask_data):
-        deferred_error = (
-            "a float mask gets no gradient, but this one requires it; pass mask.detach()"
+        assert mask is not None
+        extras = joint is not None or sinks is not None or softcap is not None or return_lse
+        extras = extras or (backend or around.backend) not in ("auto", "native")
+        is_placed = layout is not None or cp is None or cp.size == 1
+        if mask.spec in learned_bias.MASKS and is_placed and not (extras or deferred_error):
+            given = (query, key, value), mask_data[0], "causal" in mask.spec, cp
+            return learned_bias.attend(*given, (layout, kv_layout), scale, dropout_p, around.stream)
+        deferred_error = deferred_error or (
+            "a float mask gets its gradient only alone or with Causal(), with a layout, and with "
+            "no named backend, joint, sinks, softcap or return_lse; else pass mask.detach()"
         )
 
     tensors: list[Any] = [*_autocast([query, key, value, *joints]), sinks]
@@ -192,7 +200,7 @@ def attention(
         room = room_for(tensors[:3], *cp._planning, layouts, "" if mask is None else mask.spec)
     flat: tuple[Any, ...] = (
         *tensors,
-        _dropout_seed(query.device) if dropout_p > 0 else None,
+        _dropout_seed(query.device, around.stream) if dropout_p > 0 else None,
         None if cp is None else cp._handle,
         () if layout is None else layout.data,
         () if kv_layout is None else kv_layout.data,
@@ -260,6 +268,7 @@ class Attention(nn.Module):
 
 
 _CAUSAL = Causal()
+_STREAM_STEP = 2**40 + 1  # far from anything that a kernel adds to a seed
 
 
 def _overridden(*tensors: Any) -> bool:
@@ -282,13 +291,14 @@ def _partly_meta(values: list[Any]) -> str:
     return "tensors must be on one device; some are on meta" if mixed else ""
 
 
-def _dropout_seed(device: torch.device) -> Tensor:
+def _dropout_seed(device: torch.device, stream: int) -> Tensor:
     """From torch's generator, so that a checkpoint's replay draws it again.
 
     Kernels need it on the host. Only in a CUDA graph, which must draw anew, is it on the device.
     """
     captured = not torch.compiler.is_compiling() and hardware.is_capturing(device)
-    return torch.randint(2**62, (), device=device if captured else "cpu")
+    seed = torch.randint(2**62, (), device=device if captured else "cpu")
+    return seed + stream * _STREAM_STEP if stream else seed
 
 
 def _needs_gradients(tensors: list[Any]) -> bool:

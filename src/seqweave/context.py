@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -93,14 +93,19 @@ class ContextParallel:
         self._handle = handle_of(self._cp_group)
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
         self.check, self._planning = self._cp_group.check, (config, cluster)
+        in_world = [0] if group is None else dist.get_process_group_ranks(group)
+        self._global_ranks = tuple(in_world[each] for each in members)
 
     @classmethod
-    def _stand_in(
-        cls, handle: Tensor, rank: int, size: int, planning: Any = (None, None)
-    ) -> ContextParallel:
-        """For a graph, in which the handle is an input."""
+    def _stand_in(cls, handle: Tensor, like: ContextParallel | None = None) -> ContextParallel:
+        """For a graph, in which the handle is an input. By default it has one rank."""
         self = cls.__new__(cls)
-        self._handle, self.rank, self.size, self._planning = handle, rank, size, planning
+        self._handle = handle
+        self.rank, self.size, self._planning, self._global_ranks = (
+            (0, 1, (None, None), ())
+            if like is None
+            else (like.rank, like.size, like._planning, like._global_ranks)
+        )
         return self
 
     def __repr__(self) -> str:

@@ -27,6 +27,7 @@ class Scope(NamedTuple):
     layer: str = ""  # a module's path, which the ranks compare and errors name
     router: Router | None = None
     checkpoint: object = None  # the one that was open when the router was entered
+    stream: int = 0  # ranks that each attend alone, with one seed, drop other weights by this
 
     @property
     def where(self) -> str:

@@ -51,7 +51,7 @@ def both_ways(arguments):
 
 @contextlib.contextmanager
 def on_meta():
-    nowhere = mock.Mock(post=lambda sends, receives: [])
+    nowhere = mock.Mock(post=lambda sends, receives: [], device=torch.device("meta"))
     with (
         machine("cuda"),
         mock.patch.object(registry, "failure", lambda backend, request: None),

@@ -91,7 +91,7 @@ def test_bad_input_raises_on_every_rank_before_anything_is_sent(ranks, culprits)
         "did you mean 'math'": {"backend": "maths"},
         "sum to 4; expected 12": {"mask": sw.Documents([1, 3])},
         r"\[2, 4, 12, 12\], whole on every rank": {"mask": torch.ones(4, 4, dtype=torch.bool)},
-        "pass mask.detach": {"mask": torch.zeros(12, 12, requires_grad=True)},
+        "pass mask.detach": {"mask": torch.zeros(12, 12, requires_grad=True), "softcap": 1.0},
         "must return a bool": {"mask": sw.MaskFunction(lambda b, h, i, j: i - j)},
         "out of bounds": {"mask": sw.MaskFunction(lambda b, h, i, j: torch.ones(4).bool()[i])},
     }.items():

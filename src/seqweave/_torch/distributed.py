@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave._torch.dispatch import without_dispatch_modes
 from seqweave._torch.names import place, private
 
 
@@ -63,3 +65,34 @@ def start_of_every_collective() -> tuple[Any, str]:
     """The place of a function that each of them, and `get_world_size`, first calls on its group."""
     path = "torch.distributed.distributed_c10d:_rank_not_in_group"
     return place(path) or private(path).refuse()
+
+
+def group_named(name: Any) -> Any:
+    """The process group that a functional collective means."""
+    resolve = private("torch.distributed.distributed_c10d:_resolve_process_group")
+    return resolve(name) if isinstance(name, str) else name
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing DTensor, which takes a second."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def with_local(tensor: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A DTensor like this one, whose part on this rank has been changed."""
+    own = change(tensor.to_local())
+    mesh, placements = tensor.device_mesh, tensor.placements
+    return tensor.from_local(own, mesh, placements, shape=tensor.shape, stride=tensor.stride())
+
+
+def ranks_of_mesh(mesh: Any) -> list[int]:
+    """Also while a graph is being traced, where its tensor would be taken for a fake one."""
+    with without_dispatch_modes():
+        return mesh.mesh.flatten().tolist()
+
+
+def pipeline_stage() -> tuple[Any, str, str, str]:
+    """The class, if it has these methods: a stage's vote, and its two calls of its module."""
+    stage = private("torch.distributed.pipelining:PipelineStage", None)
+    names = "_warmup_forward_vote", "_compute_outputs", "forward_maybe_with_nosync"
+    return stage if all(hasattr(stage, each) for each in names) else None, *names

@@ -7,7 +7,10 @@ import contextlib
 import os
 import socket
 import warnings
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,9 @@ from seqweave.comm import shutdown
 from seqweave.comm.host_channel import HostChannel
 from seqweave.config import ContextParallelConfig
 
+_divisions: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Any]]
+_divisions = weakref.WeakKeyDictionary()
+
 
 def world() -> dist.ProcessGroup | None:
     """The default group, or None in a lone process."""
@@ -26,6 +32,17 @@ def world() -> dist.ProcessGroup | None:
     if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         _start()
     return dist.group.WORLD if dist.is_initialized() else None
+
+
+def own_of(groups: Sequence[Sequence[int]], timeout: float | None = None) -> dist.ProcessGroup | None:
+    """This rank's among groups that divide the world. All ranks build them together, once."""
+    if (everyone := world()) is None or len(groups) == 1:
+        return everyone
+    built, key = _divisions.setdefault(everyone, {}), repr((groups, timeout))
+    if key not in built:
+        limit = None if timeout is None else timedelta(seconds=timeout)
+        built[key] = weakref.ref(dist.new_subgroups_by_enumeration(groups, timeout=limit)[0])
+    return built[key]()
 
 
 def _start() -> None:

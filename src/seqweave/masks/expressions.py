@@ -216,7 +216,7 @@ def _structured(word: str, values: tuple[Frozen, ...]) -> Pattern:
         return patterns.PaddingPattern(values[0], bands.FAR, 1)
     if word == "blocks":
         return patterns.BlockPattern(values[0], *values[1].integers())
-    rows = list(_rows(values[0]))
+    rows = list(ragged_rows(values[0]))
     bands.check_number(sum(map(len, rows)) // (1 if word == "documents" else 2))
     if word == "documents":
         if (shortest := min((length for row in rows for length in row), default=0)) < 0:
@@ -229,7 +229,7 @@ def _structured(word: str, values: tuple[Frozen, ...]) -> Pattern:
     return patterns.SpanPattern(spans)
 
 
-def _rows(ragged: Frozen) -> Iterator[list[int]]:
+def ragged_rows(ragged: Frozen) -> Iterator[list[int]]:
     """Rows stored as their number, their lengths and then their values."""
     values = iter(ragged.integers())
     for length in list(islice(values, next(values))):

@@ -24,9 +24,9 @@ class Sharder(Protocol):
     cp: ContextParallel
     found_tokens: bool
 
-    def shard(
-        self, tensor: Tensor, dim: int, layout: Layout | None = None, rebalance: bool = False
-    ) -> Tensor: ...
+    def shard(self, tensor: Tensor, dim: int, layout: Layout | None = None) -> Tensor: ...
+
+    def shard_tokens(self, tensor: Tensor, dim: int, batch_dim: int | None) -> Tensor: ...
 
 
 class BlockFrame(Frame):
@@ -56,16 +56,12 @@ class BlockFrame(Frame):
         return inside, [(each, self._shard(each, given)) for each in states]
 
     def _shard(self, tensor: Tensor, given: dict[str, Any]) -> Tensor:
-        dim = blocks.token_dim(tensor)
+        dim, batch_dim = blocks.token_dims(tensor.shape)
         length = tensor.size(dim)
         if not torch.compiler.is_dynamo_compiling() and _has_unseen_alias(tensor, given):
             return tensor
         if self.layout is None:
-            return (
-                self.route.shard(tensor, dim, None, True)
-                if length >= self.route.cp.size
-                else tensor
-            )
+            return self.route.shard_tokens(tensor, dim, batch_dim)
         layout = None if isinstance(tensor, Sharded) else self.layout(given, length)
         return tensor if layout is None else self.route.shard(tensor, dim, layout)
 

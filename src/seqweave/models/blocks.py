@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -70,9 +70,12 @@ def hidden_states(arguments: Iterable[Any], widths: tuple[int, ...]) -> list[Ten
     return [first, *[each for each, own in alike if math.prod(own) > math.prod(shape)]]
 
 
-def token_dim(tensor: Tensor) -> int:
-    """The longest dimension before the features, which serves batch-first and sequence-first."""
-    longest = tensor.dim() - 2
+def token_dims(shape: Sequence[int]) -> tuple[int, int | None]:
+    """The tokens' dimension, and the batch's if it is the only other one before the features.
+
+    The tokens' is the longest, which serves batch-first and sequence-first.
+    """
+    longest = len(shape) - 2
     for dim in reversed(range(longest)):
-        longest = dim if tensor.size(dim) > tensor.size(longest) else longest
-    return longest
+        longest = dim if shape[dim] > shape[longest] else longest
+    return longest, 1 - longest if len(shape) == 3 else None

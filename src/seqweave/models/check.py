@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from seqweave import _torch, hooks
 from seqweave.context import ContextParallel
 from seqweave.models import costs, enable, generators
+from seqweave.models.route import is_parallel, route_of
 from seqweave.nested import find, replace
 from seqweave.sharded.redistribute import full_tensors
 
@@ -81,19 +82,19 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
     if not isinstance(model, nn.Module):
         raise ValueError(f"check_model takes an nn.Module, got {type(model).__name__}")
     model = single = hooks.unwrapped(model)
-    route = enable.route_of(model)
+    route = route_of(model)
     cp = route.cp if route else enable.context_of(cp)
     gathers: list[tuple[str, str]] = []
     with contextlib.ExitStack() as at_end:
         at_end.callback(generators.give_back, generators.Generators().adopt_first(cp._cp_group))
         with contextlib.ExitStack() as undo:
-            if enable.is_parallel(model):
+            if is_parallel(model):
                 single = copy.deepcopy(model)
                 enable.disable_parallelism(single)
             else:
                 enable.enable_parallelism(model, cp, sharded_outputs=True)
                 undo.callback(enable.disable_parallelism, model)
-            if route := enable.route_of(model):
+            if route := route_of(model):
                 route.gathers = gathers
                 undo.callback(setattr, route, "gathers", None)
             got = _measure(model, cp, args, kwargs)

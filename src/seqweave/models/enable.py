@@ -13,17 +13,20 @@ from torch import nn
 from seqweave import hooks, patches
 from seqweave.config import ContextParallelConfig
 from seqweave.context import ContextParallel
-from seqweave.integrations import kernels, trainers, transformers  # noqa: F401  (kernels fills the table)
+from seqweave.integrations import (
+    kernels,  # noqa: F401  (it fills the table)
+    pipelining,
+    trainers,
+    transformers,
+)
 from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
 from seqweave.models import devices
 from seqweave.models.manual.forward_pass import check_layout
 from seqweave.models.manual.planned import Planned
 from seqweave.models.manual.wiring import Wiring
-from seqweave.models.route import ShardedRoute
+from seqweave.models.route import UNDO, ShardedRoute, is_parallel
 from seqweave.sharded import graph_pass, interception, library_functions
-
-_UNDO = "_seqweave_parallelism"
 
 # Each has `accepts(model)` and `install(model, route, undo)`. The first that accepts gives hints.
 _ADAPTERS: list[Any] = [
@@ -56,7 +59,8 @@ def enable_parallelism(
         config: Another name for `cp`.
         plan: Module paths with their `Split` and `Gather` entries. The model then runs on plain
             shards, so its tokens may mix only in attention.
-        layout: The layout of a plan's splits, or of sharded inputs.
+        layout: The layout of a plan's splits, or of sharded inputs. Without either, a hint for
+            sequences of its length.
         sharded_inputs: The caller hands in plain shards, and gets shards back. The same holds.
         sharded_outputs: Outputs stay sharded, and gather only when an operation needs it. All
             ranks must then use them alike.
@@ -82,8 +86,6 @@ def enable_parallelism(
         )
     if plan is not None and sharded_inputs:
         raise ValueError("a plan splits whole inputs, so pass plan= or sharded_inputs, not both")
-    if layout is not None and not manual:
-        raise ValueError("layout= goes with plan= or sharded_inputs=True; this model picks its own")
     models = pipelines.models_of(target, components)
     for each in models:
         if is_parallel(each):
@@ -96,14 +98,14 @@ def enable_parallelism(
     devices.move_to_own(cp, pipelines.every_model_of(target))
     with contextlib.ExitStack() as on_failure:
         for each in models:
-            undo = hooks.undo_stack(each, _UNDO)
+            undo = hooks.undo_stack(each, UNDO)
             on_failure.callback(undo.close)
             if sharded_inputs:
                 Wiring(cp, layout).install(each, undo)
             elif plan is not None and not cp_plans.is_model(each):
                 Planned(each, cp, layout, plan).install(each, undo)
             else:
-                undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs)
+                undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs, layout)
                 _install(undo.route, plan, layout, undo)
             cp_plans.follow_backends(each, undo, keep_flex=not sharded_inputs)
         if broadcast_inputs and not isinstance(target, nn.Module):
@@ -124,17 +126,9 @@ def disable_parallelism(model: Any) -> None:
     if trainers.accepts(model):
         return trainers.remove(model)
     for module in [module for each in pipelines.every_model_of(model) for module in each.modules()]:
-        if undo := vars(module).get(_UNDO):
+        if undo := vars(module).get(UNDO):
             undo.close()
     return pipelines.restore_calls(model)
-
-
-def is_parallel(model: nn.Module) -> bool:
-    return any(_UNDO in vars(module) for module in model.modules())
-
-
-def route_of(model: nn.Module) -> ShardedRoute | None:
-    return getattr(vars(hooks.unwrapped(model)).get(_UNDO), "route", None)
 
 
 def _install(
@@ -147,10 +141,12 @@ def _install(
         cp_plans.install_plan(route, plan, layout, undo)
     elif adapter is None:
         route.shard_at_blocks(model, undo)
+        route.shard_at_embeddings(undo)
     else:
         adapter.install(model, route, undo)
     if route.cp.size > 1:
         patches.once(interception.patch_torch)
+        patches.once(pipelining.patch_stages)
         graph_pass.admit_markers()
         library_functions.intercept(model)
     return route.wrap(model, "forward", undo)

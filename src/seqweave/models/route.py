@@ -30,6 +30,7 @@ from seqweave.sharded.averaging import by_running_ddp
 from seqweave.sharded.sharding import Ranks
 from seqweave.sharded.tensor import Sharded
 
+UNDO = "_seqweave_parallelism"  # on a parallel model
 _LARGE_OUTPUT = 2**30  # bytes
 
 
@@ -40,10 +41,13 @@ class ShardedRoute:
         cp: ContextParallel,
         sharded_outputs: bool = False,
         broadcast_inputs: bool = False,
+        layout: Layout | None = None,
     ) -> None:
-        self.model, self.cp = model, cp
+        self.model, self.cp, self.layout = model, cp, layout  # for sequences of that length
+        self.is_causal = False
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
         self.running: nn.Module | None = None  # the outermost entry point
+        self.first_input: Any = None  # of that call
         self.found_tokens = True  # ever, since a step cache may skip all the blocks of a call
         self.gathers: list[tuple[str, str]] | None = None  # (layer, operation), for `check_model`
         self.ranks_name = graph_pass.name_for_markers(Ranks.of(cp))
@@ -60,14 +64,23 @@ class ShardedRoute:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def shard(
-        self, tensor: Tensor, dim: int, layout: Layout | None = None, rebalance: bool = False
-    ) -> Tensor:
-        """It stands for `tensor`. One that is sharded stays so, unless `rebalance` evens it out."""
+    def shard(self, tensor: Tensor, dim: int, layout: Layout | None = None) -> Tensor:
+        """It stands for `tensor`. One that is sharded stays so."""
         if self.cp.size == 1:
             return tensor
         tokens = entrances.encoded(tensor.size(dim) if layout is None else layout)
-        return entrances.enter(tensor, self.ranks_name, tokens, dim % tensor.ndim, rebalance)
+        return entrances.enter(tensor, self.ranks_name, tokens, dim % tensor.ndim)
+
+    def shard_tokens(self, tensor: Tensor, dim: int, batch_dim: int | None) -> Tensor:
+        """Where no adapter has said how. Shards that a reshape has left uneven are evened out."""
+        if self.cp.size == 1 or tensor.size(dim) < self.cp.size:
+            return tensor
+        if self.layout is not None and self.layout.length == tensor.size(dim):
+            return self.shard(tensor, dim, self.layout)
+        return entrances.enter_tokens(tensor, self.ranks_name, dim, batch_dim)
+
+    def note_causal(self) -> None:
+        self.is_causal = True
 
     def shard_at_blocks(
         self,
@@ -87,6 +100,12 @@ class ShardedRoute:
                 raise _no_place(module, "it has no ModuleList or Sequential of blocks")
             self.found_tokens = layout is not None or self.cp.size == 1
         self._attach(blocks, undo, True, layout)
+
+    def shard_at_embeddings(self, undo: ExitStack) -> None:
+        """Those that are given the model's first argument, which is then its token ids."""
+        for module in self.model.modules() if self.cp.size > 1 else ():
+            if isinstance(module, nn.Embedding):
+                hooks.override(module, "forward", _embed, self, undo=undo)
 
     def watch(self, blocks: Mapping[str, nn.Module], undo: ExitStack) -> None:
         """Name these layers in errors, and warn of gathers inside them."""
@@ -164,7 +183,15 @@ class ShardedRoute:
     def new_call(self) -> call.Call:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
-        return call.Call(self.report_gather, by_running_ddp(self.cp), True, model=self.model)
+        return call.Call(
+            self.report_gather,
+            by_running_ddp(self.cp),
+            is_parallel=True,
+            model=self.model,
+            is_causal=self.is_causal,
+            on_causal=self.note_causal,
+            splits_samples=Ranks.of(self.cp).splits_samples,
+        )
 
     def _warn_once(self, key: object, message: str) -> None:
         if key not in self._warned:
@@ -193,14 +220,35 @@ def _entry_point(
             scope.assign(route, "running", module)
             (args, kwargs), copies = devices.inputs_follow(module, (args, kwargs))
             args, kwargs, own_states = route.begin(names, args, kwargs)
+            first = args[0] if args else kwargs.get(names[0]) if names else None
+            scope.assign(route, "first_input", first)
             output = route.end(method(*args, **kwargs))
             devices.write_back(copies)
             return output
         finally:
             scope.assign(route, "running", None)
+            scope.assign(route, "first_input", None)
             scope.assign(call.current.cell, "value", outer)
             generators.give_back(own_states)
             route.opening.end()
+
+
+@partial(_torch.compiler.never_compiled, callees=False)
+def _embed(
+    module: nn.Module, forward: Callable[..., Any], route: ShardedRoute, /, *args: Any, **kwargs: Any
+) -> Any:
+    if args and args[0] is route.first_input and isinstance(ids := args[0], Tensor) and ids.ndim:
+        dims = block_hints.token_dims((*ids.shape, 1))
+        args = route.shard_tokens(ids, *dims), *args[1:]
+    return forward(*args, **kwargs)
+
+
+def is_parallel(model: nn.Module) -> bool:
+    return any(UNDO in vars(module) for module in model.modules())
+
+
+def route_of(model: nn.Module) -> ShardedRoute | None:
+    return getattr(vars(hooks.unwrapped(model)).get(UNDO), "route", None)
 
 
 def _no_place(model: nn.Module, why: str) -> ValueError:

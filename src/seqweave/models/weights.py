@@ -23,6 +23,7 @@ from seqweave.comm.host_channel import HostChannel
 from seqweave.errors import RankMismatchError
 from seqweave.models.survey import SWITCHES, Survey, shown
 from seqweave.ops.digests import noise
+from seqweave.sharded.other_groups import MESH_ADVICE
 from seqweave.sharded.tensor import Wrapper
 
 COMPARE = 0  # the digest that asks for a comparison
@@ -109,14 +110,14 @@ class Weights:
         self._calls += 1
         if len(set(digests)) == 1 and digests[0] != COMPARE:
             return
-        self._agreed = False
+        self._agreed, self._calls = False, 1  # one rank may have enabled the model anew
         texts = channel.all_gather_text("comparing a model's weights", json.dumps(self._summary()))
         first, *others = map(json.loads, texts) if len(set(texts)) > 1 else [None]
         for rank, other in enumerate(others, 1):
             if difference := _difference(first, other, rank):
                 raise RankMismatchError(
                     f"the ranks' models differ: {difference}. Seed the ranks alike before building "
-                    "the model, and load the same weights and adapters on each"
+                    f"the model, and load the same weights and adapters on each. {MESH_ADVICE}"
                 )
         self._agreed, self._identity = True, zlib.crc32(texts[0].encode())
 
@@ -181,7 +182,7 @@ def _is_whole(tensor: Any) -> bool:
         or nn.parameter.is_lazy(tensor)
     ):
         return False
-    parted = (*_torch.modules.FSDP_PART_FLAGS, "ds_id", "tensor_model_parallel")
+    parted = (*_torch.modules.FSDP_PART_FLAGS, "ds_id")
     if any(getattr(tensor, name, False) is not False for name in parted):
         return False
     if _torch.dispatch.has_own_dispatch(type(tensor)) and type(tensor.data) is not Tensor:

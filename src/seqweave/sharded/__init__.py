@@ -1,3 +1,8 @@
 """Parallelise a model by following its tokens through every operation."""
 
-from seqweave.sharded import dispatch, opaque, rules  # noqa: F401  (they define `Sharded`'s operations)
+from seqweave.sharded import (  # noqa: F401  (they define `Sharded`'s operations)
+    dispatch,
+    dtensors,
+    opaque,
+    rules,
+)

@@ -92,8 +92,4 @@ def by_running_ddp(cp: ContextParallel) -> Mapping[int, Averager]:
 
 
 def _includes(ranks: Iterable[int], cp: ContextParallel) -> bool:
-    if "global_ranks" not in vars(cp):
-        transport = cp._cp_group.transport
-        found = dist.get_process_group_ranks(transport.group)
-        vars(cp)["global_ranks"] = frozenset(found[each] for each in transport.members)
-    return vars(cp)["global_ranks"].issubset(ranks)
+    return set(ranks).issuperset(cp._global_ranks)

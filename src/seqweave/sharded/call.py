@@ -43,6 +43,9 @@ class Call(NamedTuple):
     hints: Any = None  # an integration's
     model: nn.Module | None = None
     held: list[Any] | None = None  # in a graph: each trace must find the same tensors alive
+    is_causal: bool = False  # as earlier calls have shown, or as a graph's nodes do
+    on_causal: Callable[[], None] | None = None
+    splits_samples: bool = False  # whether a rank may get whole samples
 
 
 current = scope.PerThread(Call())
@@ -59,3 +62,9 @@ def entered(call: Call) -> Iterator[None]:
 
 def report_gather(operation: str, declaration: str = "") -> None:
     current.cell.value.on_gather(Gathering(operation, declaration))
+
+
+def note_causal() -> None:
+    """So that the model's later calls get a layout that balances causal attention."""
+    if on_causal := current.cell.value.on_causal:
+        on_causal()

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave import _torch
 from seqweave.layouts.layout import Layout
 from seqweave.markers import marker
-from seqweave.sharded import aliases, gradients
+from seqweave.sharded import aliases, gradients, runs
+from seqweave.sharded.call import current
 from seqweave.sharded.graph_pass import ranks_named
 from seqweave.sharded.lazy import Lazy
 from seqweave.sharded.redistribute import full_tensor, shard
@@ -42,9 +44,9 @@ def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = F
     """A sharded tensor that stands for this one, writes and all."""
     if torch.compiler.is_dynamo_compiling():  # which reads a marker only if there is no graph pass
         raise ValueError("this version of torch has moved what seqweave needs to compile a model")
-    if isinstance(tensor, Lazy) or (isinstance(tensor, Sharded) and not rebalance):
+    if isinstance(tensor, Lazy) or _torch.distributed.is_dtensor(tensor):
         return tensor
-    if isinstance(tensor, Sharded) and not _is_lopsided(tensor, dim):
+    if isinstance(tensor, Sharded) and not (rebalance and _is_lopsided(tensor, dim)):
         return tensor
     source = tensor.unwrapped() if isinstance(tensor, aliases.Gathered) else tensor
     aliases.pull(source)
@@ -54,6 +56,25 @@ def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = F
     if not (owner := sharding.owners.ranks).in_graph:
         owner.longest = max(owner.longest, sharding.length)
     return copy
+
+
+@marker(_same_shape)
+def enter_tokens(tensor: Tensor, ranks: str, dim: int, batch_dim: int | None) -> Tensor:
+    """`enter`, for a model that no adapter knows: by samples, or in the layout for its mask."""
+    if torch.compiler.is_dynamo_compiling():
+        return enter(tensor, ranks, 0, dim)
+    cp, call = ranks_named(ranks).cp, current.cell.value
+    by_samples = call.splits_samples and not isinstance(tensor, Sharded)
+    if by_samples and batch_dim is not None and tensor.size(batch_dim) % cp.size == 0:
+        return enter(tensor, ranks, tensor.size(batch_dim), batch_dim)
+    length = tensor.size(dim)
+    balances = call.is_causal and length >= 2 * cp.size
+    return enter(tensor, ranks, _zigzag(length, cp.size) if balances else length, dim, True)
+
+
+@runs.cached_when_eager
+def _zigzag(length: int, ranks: int) -> Layout:
+    return Layout.zigzag(length, ranks)
 
 
 def _is_lopsided(tensor: Sharded, dim: int) -> bool:

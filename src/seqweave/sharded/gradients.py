@@ -77,6 +77,8 @@ def total(cp: ContextParallel, averager: Averager | None, gradient: Tensor) -> T
     """The sum over the ranks, or a value whose average DDP or FSDP will turn into that."""
     if _will_be_averaged(cp, averager):
         return gradient * cp.size
+    if type(gradient) is not Tensor and _torch.distributed.is_dtensor(gradient):
+        return _torch.distributed.with_local(gradient, partial(total, cp, None))
     if gradient.is_sparse:
         return total(cp, None, gradient.to_dense()).to_sparse(gradient.sparse_dim())
     return all_reduce_op(gradient, cp._handle)

@@ -190,6 +190,9 @@ class _Partition:
             layer=scope.without_indices(scope.state.scope.layer)
         )
         self.warned: set[str] = set()
+        graphs = [each.graph for each in graph.modules() if isinstance(each, fx.GraphModule)]
+        self.is_causal = any(_attends_causally(node) for each in graphs for node in each.nodes)
+        self.splits_samples = all(each.splits_samples for each in self.ranks)
 
     def compile(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         def on_shards(*leaves: Any) -> tuple[Any, ...]:
@@ -215,10 +218,7 @@ class _Partition:
         """The backend calls this to trace it, or if it is "eager" at every run."""
         handles = leaves[len(leaves) - len(self.ranks) :]
         own = {
-            each: Ranks(
-                ContextParallel._stand_in(handle, each.cp.rank, each.cp.size, each.cp._planning),
-                in_graph=True,
-            )
+            each: Ranks(ContextParallel._stand_in(handle, each.cp), in_graph=True)
             for each, handle in zip(self.ranks, handles, strict=True)
         }
         with self._passing(own):
@@ -228,7 +228,8 @@ class _Partition:
                 _tie_sizes(each)
             edges = graph_edges.Edges(values)
             averaged = {id(values[n]): always for n in self.parameters}
-            with call.entered(call.Call(self._warn, averaged, is_parallel=True, held=[])):
+            inner = call.Call(self._warn, averaged, True, held=[], is_causal=self.is_causal)
+            with call.entered(inner._replace(splits_samples=self.splits_samples)):
                 results = [_built(each) for each in self.graph(*values)]
                 self.effects = edges.effects(results)
             self.outputs = _Boundary(results, known, results)
@@ -254,6 +255,8 @@ class _Partition:
 
     def _run(self, compiled: Callable[..., Any], *given: Any) -> list[Any]:
         values = list(given)
+        if self.is_causal:
+            call.note_causal()
         for index in self.wrappers if aliases.links else ():
             aliases.pull(values[index].like())
         for index in self.drawn if self.ranks else ():
@@ -269,6 +272,12 @@ class _Partition:
         leaves = compiled(*self.inputs.flatten(values), *self._handles())
         known: list[Any] = [flat.owners_of(values[n]) for n in self.with_new_owners]
         return self.effects.apply(given, self.outputs.unflatten(leaves, known, self.real))
+
+
+def _attends_causally(node: fx.Node) -> bool:
+    if node.target is _torch.kernels.BUILTIN_SDPA:
+        return (node.args[5] if len(node.args) > 5 else node.kwargs.get("is_causal")) is True
+    return "seqweave" in str(node.target) and any("causal" in n for n in find(node.args, str))
 
 
 def _tie_sizes(value: Any) -> None:

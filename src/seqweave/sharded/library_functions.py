@@ -22,35 +22,43 @@ from seqweave.nested import find, replace
 from seqweave.sharded import call
 from seqweave.sharded.dispatch import state, try_rules, with_values
 from seqweave.sharded.redistribute import shard
-from seqweave.sharded.rulebook import RULES, Function, binds, collective
+from seqweave.sharded.rulebook import RULES, Function, Kind, binds, register_rule
 from seqweave.sharded.sharding import Ranks
 from seqweave.sharded.tensor import Sharded, Wrapper, to_local
 
 _SIMPLE = Tensor, int, float, str, type(None)
+# Where a model may look a function up as it calls it.
+_HOMES = """
+    torch.nn.attention.flex_attention torch.nn.attention.varlen flash_attn flash_attn_interface
+    flash_attn.flash_attn_interface flash_attn_3.flash_attn_interface
+""".split()  # noqa: SIM905
 _functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 _tokens: dict[str, tuple[Function, str, int]] = {}
 
 
-def kernel_rule(*keys: str, tokens: tuple[str, int]) -> Callable[[Function], Function]:
-    """A collective rule. `tokens` names an argument and its tokens' dimension, for the tracer."""
+def kernel_rule(
+    *keys: str, tokens: tuple[str, int], kind: Kind = Kind.COLLECTIVE
+) -> Callable[[Function], Function]:
+    """`tokens` names an argument and its tokens' dimension, for the tracer."""
 
     def register(rule: Function) -> Function:
         _tokens.update(dict.fromkeys(keys, (rule, *tokens)))
-        return collective(*keys)(rule)
+        return register_rule(kind, *keys)(rule)
 
     return register
 
 
 def intercept(model: nn.Module) -> None:
-    """Those that the model's modules, their processors, or the files of their classes hold."""
+    """Those that the model's modules, their processors, their classes or their files hold."""
     modules = list(model.modules())
     holders = [
         *modules,
         *(vars(each)["processor"] for each in modules if "processor" in vars(each)),
     ]
-    sources = {base.__module__ for each in {*map(type, holders)} for base in each.__mro__}
-    sources.add("torch.nn.attention.flex_attention")
-    for holder in [*holders, *[sys.modules[name] for name in sources if name in sys.modules]]:
+    classes = {base for each in {*map(type, holders)} for base in each.__mro__}
+    sources = {each.__module__ for each in classes}.union(_HOMES)
+    files = [sys.modules[name] for name in sources if name in sys.modules]
+    for holder in [*holders, *classes, *files]:
         for name, value in list(getattr(holder, "__dict__", {}).items()):
             if isinstance(value, nn.Module):
                 # The `kernels` package makes a module of a function, and finds it by its identity.
@@ -62,6 +70,9 @@ def intercept(model: nn.Module) -> None:
                 patches.patch(holder, name, value.__self__.apply)  # type: ignore[attr-defined]
             elif inspect.isfunction(value) and (key := _key(value)) in RULES:
                 patches.patch(holder, name, _with_rules(value, key, value))
+            elif isinstance(value, staticmethod) and inspect.isfunction(inner := value.__func__):
+                if (key := _key(inner)) in RULES:
+                    patches.patch(holder, name, staticmethod(_with_rules(inner, key, inner)))
 
 
 def _is_apply(method: Any) -> bool:
@@ -85,6 +96,7 @@ def _with_rules(function: Function, key: str, original: Any) -> Function:
 
     # Rules look for the function's siblings in its file.
     for_rules.__module__, for_rules.__name__ = original.__module__, key.partition(":")[2]
+    for_rules.__wrapped__ = function  # type: ignore[attr-defined]
     _functions[name] = for_rules
 
     @functools.wraps(function, updated=())  # or `torch.compiler.disable` on it would hide its rules
@@ -93,7 +105,8 @@ def _with_rules(function: Function, key: str, original: Any) -> Function:
             return _run(key, for_rules, args, kwargs)
         values = [*args, *kwargs.values()]
         values = [each for own in values for each in (own if type(own) is tuple else [own])]
-        if call.current.cell.value.is_parallel and all(isinstance(n, _SIMPLE) for n in values):
+        is_marked = call.current.cell.value.is_parallel and key != "torch:flex_attention"
+        if is_marked and all(isinstance(n, _SIMPLE) for n in values):
             return _in_graph(name, args, kwargs)
         return function(*args, **kwargs)
 
@@ -118,8 +131,9 @@ def _shapes(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.compiler.as_compiling(), state.passing():
         if key in _tokens and binds(_tokens[key][0], len(args), tuple(kwargs)):
             rule, argument, dim = _tokens[key]
-            lead = inspect.signature(rule).bind(None, *args, **kwargs).arguments[argument]
-            ranks = Ranks(ContextParallel._stand_in(torch.empty(1, dtype=torch.int64), 0, 1), True)
+            bound = inspect.signature(rule).bind(None, *args, **kwargs).arguments
+            lead = find((bound.get(argument), kwargs), Tensor)[0]
+            ranks = Ranks(ContextParallel._stand_in(torch.empty(1, dtype=torch.int64)), True)
             own = shard(lead, ranks.owners(lead.size(dim)).at(dim))
             args, kwargs = replace((args, kwargs), Tensor, lambda x: own if x is lead else x)
         try:

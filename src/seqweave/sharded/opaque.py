@@ -115,7 +115,10 @@ def operation(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 def table_key(cls: type) -> str:
     """ "package:name", if it is the very class that the package has under that name."""
-    is_real = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    module = sys.modules.get(cls.__module__)
+    is_real = getattr(module, cls.__name__, None) is cls
+    if "<locals>" in cls.__qualname__ and module is not None:  # it is made anew for each use
+        is_real = getattr(getattr(cls, "forward", None), "__globals__", None) is vars(module)
     return f"{cls.__module__.partition('.')[0]}:{cls.__name__}" if is_real else ""
 
 

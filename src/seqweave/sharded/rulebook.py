@@ -49,9 +49,10 @@ OPAQUE = "any:opaque"
 UNSEEN_WRITERS: set[Function] = set()
 # The functions that ask what a tensor is like, and need no rank's data.
 QUESTIONS: dict[Function, Function] = {}
+_READERS = "__index__", "__int__", "__invert__", "__iter__"
 
 
-def _register(kind: Kind, *targets: str | Function, priority: int = 0) -> Callable[[Any], Any]:
+def register_rule(kind: Kind, *targets: str | Function, priority: int = 0) -> Callable[[Any], Any]:
     """For functions, or for all that torch has under space-separated names."""
 
     def register(implementation: Function) -> Function:
@@ -67,9 +68,9 @@ def _register(kind: Kind, *targets: str | Function, priority: int = 0) -> Callab
     return register
 
 
-recipe = functools.partial(_register, Kind.RECIPE)
-decomposition = functools.partial(_register, Kind.DECOMPOSITION)
-collective = functools.partial(_register, Kind.COLLECTIVE)
+recipe = functools.partial(register_rule, Kind.RECIPE)
+decomposition = functools.partial(register_rule, Kind.DECOMPOSITION)
+collective = functools.partial(register_rule, Kind.COLLECTIVE)
 
 
 def question(*texts: str) -> Callable[[Any], Any]:
@@ -102,3 +103,11 @@ def binds(implementation: Function, positional: int, keywords: tuple[str, ...]) 
     except TypeError:
         return False
     return True
+
+
+def writes_first(function: Function, kwargs: dict[str, Any]) -> bool:
+    """Whether a function of torch changes its first argument in place."""
+    name = getattr(function, "__name__", "")
+    if name.startswith("__"):
+        return name.startswith(("__i", "__set")) and name not in _READERS
+    return name.endswith("_") or bool(kwargs.get("inplace"))

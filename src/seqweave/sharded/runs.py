@@ -55,6 +55,14 @@ def even(length: int, ranks: int) -> Runs:
     return join(enumerate([*counts, length - sum(counts)]))  # symbolic counts then add up too
 
 
+def zigzag(length: int, ranks: int) -> Runs:
+    """As `Layout.zigzag`, also for a symbolic length."""
+    sizes = [(length + ranks - 1 - rank) // ranks for rank in range(ranks - 1)]
+    heads = [(rank, (size + 1) // 2) for rank, size in enumerate(sizes)]
+    tails = [(rank, size - head) for size, (rank, head) in zip(sizes, heads, strict=True)]
+    return join([*heads, (ranks - 1, length - sum(sizes)), *tails[::-1]])
+
+
 def owned(runs: Runs, rank: int) -> int:
     return sum([count for owner, count in runs if owner == rank])
 

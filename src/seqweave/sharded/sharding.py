@@ -35,9 +35,15 @@ class Ranks:
     def __init__(self, cp: ContextParallel, in_graph: bool = False) -> None:
         self.cp, self.in_graph = cp, in_graph
         self.longest = 0  # of the sequences that a model has sharded
+        self.has_cache = False  # from `shard_cache`, so that keys are wanted by tokens
         self.has_parameter_hooks = False  # on any rank, so that DDP's average would come too late
         self.recipes: dict[Any, Any] = {}  # by an operation's signature
         self._owners: dict[tuple[Part, ...], Owners] = {}
+
+    @property
+    def splits_samples(self) -> bool:
+        """Whether a rank may get whole samples, which no stated strategy asks for."""
+        return self.cp._planning[0] is None and not self.has_cache
 
     def __deepcopy__(self, memo: object) -> Ranks:
         return self
@@ -114,6 +120,8 @@ class Owners:
             return runs.even(part, self.cp.size)
         if part.spec == "contiguous":
             return runs.even(part.length, self.cp.size)
+        if part.spec == "zigzag":
+            return runs.zigzag(part.length, self.cp.size)
         if part.spec == "sizes":
             return runs.join(enumerate(part.sizes))
         return None if self.ranks.in_graph else runs.of_placement(part.placement())

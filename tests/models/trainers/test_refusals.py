@@ -85,8 +85,8 @@ def test_an_accelerator_in_the_wrong_state():
         accelerator.prepare(torch.utils.data.DataLoader(range(4)))
         with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
             sw.enable_parallelism(accelerator)
-        accelerator.state.distributed_type = accelerate.DistributedType.DEEPSPEED
-        with pytest.raises(ValueError, match="not been tested with DEEPSPEED"):
+        accelerator.state.distributed_type = accelerate.DistributedType.MEGATRON_LM
+        with pytest.raises(ValueError, match="not been tested with MEGATRON_LM"):
             sw.enable_parallelism(accelerator)
     with launched():
         del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]

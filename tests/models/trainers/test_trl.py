@@ -4,6 +4,7 @@ import pytest
 import torch.distributed as dist
 import transformers
 
+from seqweave.models.route import is_parallel
 from tests.models.trainers.parts import (
     language_model,
     outcome,
@@ -223,3 +224,20 @@ def logged_completions(enable, folder):
 
 def test_a_callback_logs_each_prompt_once(pool):
     assert len(assert_same_run(pool, 1, logged_completions)) == 4
+
+
+def distil(enable, folder):
+    import trl
+
+    config = trl.DistillationConfig(**settings(folder, max_completion_length=4, max_steps=2))
+    student, teacher = language_model(), language_model(hidden_size=48)
+    trainer = trl.DistillationTrainer(
+        student, teacher, config, table(prompt=texts(8)), table(prompt=texts(2)), processing_class=tokenizer()
+    )
+    seen = finish(enable, trainer)
+    assert is_parallel(teacher) == is_parallel(student)
+    return seen
+
+
+def test_distillation_shards_its_teacher(pool):
+    assert_same_run(pool, 2, distil)

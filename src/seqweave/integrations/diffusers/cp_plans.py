@@ -69,8 +69,8 @@ class _EarlySplit:
         for name, split in self.splits.items():
             value = given.get(name)
             fits = isinstance(value, Tensor) and split.expected_dims == value.dim() > split.dim
-            if fits and given[name].size(split.dim) >= self.route.cp.size:
-                given[name] = self.route.shard(given[name], split.dim)
+            if fits:
+                given[name] = self.route.shard_tokens(given[name], split.dim, 0 if split.dim else None)
         return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
 
 

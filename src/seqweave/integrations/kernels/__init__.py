@@ -5,9 +5,12 @@ tensor subclass. Importing this imports none of the libraries.
 """
 
 from seqweave.integrations.kernels import (  # noqa: F401
+    flash_calls,
     fused_mixers,
     quantized,
     recurrences,
     short_convolutions,
+    tensor_parallel,
     token_wise,
+    zero,
 )

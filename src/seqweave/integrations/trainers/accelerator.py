@@ -93,6 +93,7 @@ class GroupedAccelerator:
             gather_for_metrics=inside(gathering),
             save_state=inside(self.each_rank),
             load_state=self._load_state,
+            _prepare_deepspeed=inside(self.each_rank),  # whose batch size counts every rank
         )
 
     def each_rank(self) -> AbstractContextManager[None]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from seqweave.integrations.trainers.overrides import inside, replaced, wrap
 from seqweave.integrations.trainers.replicas import Replicas
 
-_MODULES = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer")
+_MODULES = [f"trl.trainer.{each}_trainer" for each in ("grpo", "rloo", "distillation")]
 
 
 def _modules(trainer: Any) -> list[Any]:
@@ -32,12 +32,14 @@ def install(trainer: Any, replicas: Replicas, undo: ExitStack) -> None:
     """Redo what the config and the trainer derived from the number of ranks."""
     args, name = trainer.args, type(trainer).__name__
     for option in ("use_vllm", "use_transformers_continuous_batching"):
-        if getattr(trainer, option):
+        if getattr(trainer, option, False):
             raise ValueError(
                 f"{name} with {option}=True samples on each rank apart, but the ranks of a "
                 f"context group must sample together; set {option}=False"
             )
-    size = args.generation_batch_size = _generation_batch_size(trainer, replicas)
+    size = args.per_device_train_batch_size * replicas.count * args.gradient_accumulation_steps
+    if hasattr(args, "generation_batch_size"):
+        size = args.generation_batch_size = _generation_batch_size(trainer, replicas)
     rows: Any = partial(deque, maxlen=size)
     logs: dict[str, Any] = {
         key: defaultdict(rows) if isinstance(value, defaultdict) else rows()

@@ -8,8 +8,8 @@ from accelerate import DistributedType
 
 from seqweave.comm import process_groups
 
-_TESTED = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "GRPOTrainer", "RLOOTrainer")
-_UNTESTED_ENGINES = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+_TESTED = [f"{each}Trainer" for each in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")]
+_UNTESTED_ENGINES = (DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
 def check_trainer(trainer: Any) -> None:
@@ -21,10 +21,10 @@ def check_trainer(trainer: Any) -> None:
                 f"seqweave has not been tested with {base.__module__}.{name}. Of TRL's "
                 f"trainers it takes {', '.join(_TESTED)}"
             )
-    if trainer.is_distributed_loading_by_transformers or trainer.get_tp_size() > 1:
+    if trainer.get_tp_size() > 1 and not trainer.is_distributed_loading_by_transformers:
         raise ValueError(
-            "a model that was sharded as it was loaded (tp_plan or distributed_config) has its own "
-            "groups of ranks; load it whole, and shard its weights with fsdp=True"
+            "of tensor parallelism, a trainer takes that of transformers; load the model with "
+            "distributed_config=DistributedConfig(tp_size=..., fsdp_size=...)"
         )
 
 
@@ -34,8 +34,9 @@ def refuse_search(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def check_accelerator(accelerator: Any) -> None:
-    for name in ("cp_size", "sp_size", "tp_size"):
+def check_accelerator(accelerator: Any, tensor_ranks: int = 1) -> None:
+    """`tensor_ranks` are those of a trainer's model."""
+    for name in ("cp_size", "sp_size", "tp_size")[: 2 if tensor_ranks > 1 else 3]:
         if (size := getattr(accelerator.parallelism_config, name, 1)) > 1:
             raise ValueError(
                 f"accelerate's {name}={size} shares a batch among ranks too, and does not combine "
@@ -44,7 +45,7 @@ def check_accelerator(accelerator: Any) -> None:
     engine = accelerator.distributed_type
     if engine in _UNTESTED_ENGINES or (engine == DistributedType.FSDP and not accelerator.is_fsdp2):
         name = "FSDP1" if engine == DistributedType.FSDP else engine.value
-        raise ValueError(f"seqweave has not been tested with {name}; use DDP or FSDP2")
+        raise ValueError(f"seqweave has not been tested with {name}; use DDP, FSDP2 or ZeRO")
     world = process_groups.world()
     if world is not None and world.size() != accelerator.num_processes:
         raise ValueError(

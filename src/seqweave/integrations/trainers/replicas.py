@@ -3,11 +3,12 @@
              context group
 replica 0    rank 0   rank 1       a row reads one batch, and splits its tokens
 replica 1    rank 2   rank 3       a column holds one value of each replica
+
+With tensor parallelism, a row has a context group for each tensor rank, and neighbours share tokens.
 """
 
 from __future__ import annotations
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -28,19 +29,22 @@ _LONGEST_TIMEOUT = 10**6  # seconds; `ddp_timeout` is often set to years
 class Replicas:
     """This rank is in replica `index` of `count`. All ranks of the world build it together."""
 
-    def __init__(self, cp: Any, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self, cp: Any, device: torch.device, timeout: float, tensor_ranks: int = 1
+    ) -> None:
         timeout = min(timeout, _LONGEST_TIMEOUT)
-        rows = _rows(cp)
+        rows = _rows(cp, tensor_ranks)
         self.device, self.count = device, len(rows)
         self._row = _subgroup(rows, timeout)
         self._column = _subgroup([list(each) for each in zip(*rows, strict=True)], timeout)
         self.index = self._column.rank() if self._column else 0
-        self._first_rank = rows[self.index][0]
+        self._first_rank, self.size = rows[self.index][0], len(rows[0])
+        self.is_first = self._row is None or self._row.rank() == 0  # of its replica
         if not isinstance(cp, ContextParallel):
-            alone = self._row is None and self.count > 1
-            group = dist.new_subgroups(1)[0] if alone else self._row
-            cp = ContextParallel(cp, group=group, timeout=timeout)
+            groups = [row[at::tensor_ranks] for row in rows for at in range(tensor_ranks)]
+            cp = ContextParallel(cp, group=process_groups.own_of(groups, timeout), timeout=timeout)
         self.cp: ContextParallel = cp
+        self._readers = ContextParallel(group=self._row, timeout=timeout) if tensor_ranks > 1 else cp
         shutdown.holders.add(self)
 
     def release(self) -> None:
@@ -90,11 +94,11 @@ class Replicas:
 
     def share_generators(self) -> None:
         """A group's ranks must draw alike, since each shuffles, augments and samples for itself."""
-        Generators().adopt_first(self.cp._cp_group)
+        Generators().adopt_first(self._readers._cp_group)
 
 
-def _rows(cp: Any) -> list[list[int]]:
-    """The global ranks of each context group. A config takes neighbours, which share a host."""
+def _rows(cp: Any, tensor_ranks: int) -> list[list[int]]:
+    """The global ranks of each replica. A config takes neighbours, which share a host."""
     if cp is not None and not isinstance(cp, (ContextParallel, ContextParallelConfig)):
         raise ValueError(
             "cp must be a ContextParallel, a ContextParallelConfig or None, "
@@ -104,10 +108,10 @@ def _rows(cp: Any) -> list[list[int]]:
         rank, ranks = 0, 1
     else:
         rank, ranks = world.rank(), world.size()
-    size = ranks if cp is None else cp.size
+    size = ranks if cp is None else cp.size * tensor_ranks
     first = rank - rank % size
     if isinstance(cp, ContextParallel):
-        first = int(cp._all_gather(torch.tensor(rank, device="cpu")).min())
+        first = min(cp._global_ranks) // tensor_ranks * tensor_ranks
     places: list[Any] = [(size, first)] * ranks
     if ranks > 1:
         dist.all_gather_object(places, (size, first))
@@ -115,8 +119,9 @@ def _rows(cp: Any) -> list[list[int]]:
     if len(set(sizes)) > 1:
         raise RankMismatchError(f"the ranks ask for context groups of different sizes: {sizes}")
     if ranks % size:
+        tensor = f" and tp_size={tensor_ranks}" * (tensor_ranks > 1)
         raise ValueError(
-            f"the degrees of {cp} multiply to {size}, which does not divide the {ranks} "
+            f"the degrees of {cp}{tensor} multiply to {size}, which does not divide the {ranks} "
             f"process{'es' * (ranks > 1)}; change the degrees, or launch a multiple of {size}"
         )
     return [[r for r in range(ranks) if firsts[r] == first] for first in sorted(set(firsts))]
@@ -124,8 +129,4 @@ def _rows(cp: Any) -> list[list[int]]:
 
 def _subgroup(groups: list[list[int]], timeout: float) -> dist.ProcessGroup | None:
     """This rank's among groups of equal size, or None if that size is one."""
-    if len(groups[0]) == 1:
-        return None
-    if len(groups) == 1:
-        return dist.group.WORLD
-    return dist.new_subgroups_by_enumeration(groups, timeout=timedelta(seconds=timeout))[0]
+    return None if len(groups[0]) == 1 else process_groups.own_of(groups, timeout)

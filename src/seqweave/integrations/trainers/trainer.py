@@ -38,8 +38,8 @@ def install(
 ) -> None:
     accelerator = trainer.accelerator
     refusals.check_trainer(trainer)
-    refusals.check_accelerator(accelerator)
-    replicas = Replicas(cp, accelerator.device, trainer.args.ddp_timeout)
+    refusals.check_accelerator(accelerator, tensor_ranks := trainer.get_tp_size())
+    replicas = Replicas(cp, accelerator.device, trainer.args.ddp_timeout, tensor_ranks)
     grouped = GroupedAccelerator(accelerator, replicas, enable, disable, undo)
 
     # The caller's arguments may serve another trainer. `process_index` decides who saves and
@@ -59,14 +59,16 @@ def install(
         store_flos=partial(_store_flos, trainer, replicas),
         _save_rng_state=partial(_save_rng_state, args, replicas),
         _load_rng_state=partial(_load_rng_state, args, replicas),
+        get_tp_size=lambda _: 1,  # those ranks are part of one replica now
         hyperparameter_search=refusals.refuse_search,
     )
     wrap(trainer.callback_handler, undo, call_event=inside(partial(_gathering, replicas)))
-    if replicas.cp.size > 1:
+    if replicas.size > 1:
         world_calls.refuse(trainer, undo)
     if completions.are_sampled(trainer):
         completions.install(trainer, replicas, undo)
     others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())
+    others = *others, *(getattr(trainer, "teacher_models", None) or {}).values()
     for model in (trainer.model, *others):
         if isinstance(model, nn.Module):
             grouped.shard(model)
@@ -94,15 +96,16 @@ def _prepare_for_training(
     trainer: Any, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`evaluate` marks a model as prepared, and a later `train` would then run it without DDP."""
-    averaging = (DistributedDataParallel, FSDPModule)
-    if not any(isinstance(each, averaging) for each in trainer.model_wrapped.modules()):
+    kinds = DistributedDataParallel, FSDPModule
+    averages = any(isinstance(each, kinds) for each in trainer.model_wrapped.modules())
+    if not averages and not trainer.is_deepspeed_enabled:
         vars(trainer.model).pop("_is_accelerate_prepared", None)
         trainer.model_wrapped = trainer.model
     return prepare(*args, **kwargs)
 
 
 def _store_flos(trainer: Any, replicas: Replicas, store: Callable[[], None]) -> None:
-    if replicas.cp.rank:  # they are summed over the world
+    if not replicas.is_first:  # they are summed over the world
         trainer.current_flos *= 0  # in the type that the first rank sends
     store()
 
@@ -111,7 +114,7 @@ def _save_rng_state(
     args: Any, replicas: Replicas, save: Callable[[str], None], output_dir: str
 ) -> None:
     """One file for each replica, so a run may resume with context groups of another size."""
-    if replicas.cp.rank == 0:
+    if replicas.is_first:
         with _as_replica(args, replicas):
             save(output_dir)
 

@@ -47,6 +47,7 @@ _SDPA, _FLASH, _FLEX = if_stock(
 )
 _CAUSAL = Causal()
 _READ = "num_key_value_groups", "head_dim", "training", "sinks"  # of a layer, by an eager function
+_OPTIONS = "scaling", "dropout", "softcap", "position_bias"
 _eager_functions: dict[str, Callable[..., Any]] = {}
 
 
@@ -75,17 +76,17 @@ def _attention_forward(function: Any, name: str, /, *args: Any, **options: Any) 
 
 
 def _may_be_sharded(*tensors: Tensor) -> bool:
-    """And only by tokens. The tracer cannot tell, and on whole tensors our call is right too."""
+    """And only by tokens or by samples. The tracer cannot tell, and on whole tensors our call is right too."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return {each.sharding.dim for each in tensors if type(each) is Sharded} == {2}
+    return {each.sharding.dim for each in tensors if type(each) is Sharded} in ({2}, {0})
 
 
 def _weights(function: Any, module: Any, *operands: Any) -> Tensor:
     """An eager function also gives its weights, which a hook or a changed layer may read."""
     *tensors, options = operands
     layer = {name: getattr(module, name) for name in _READ if hasattr(module, name)}
-    options = {k: options[k] for k in ("scaling", "dropout", "softcap") if k in options}
+    options = {k: options[k] for k in _OPTIONS if k in options}
     return _lazy_weights(_name_of(function), layer, tensors, options)
 
 
@@ -135,8 +136,10 @@ def _fused(
     options: dict[str, Any],
 ) -> Tensor | None:
     """Takes `[batch, heads, length, head size]`, and gives `[batch, length, heads, head size]`."""
-    if options.get("position_bias") is not None or options.get("block_table") is not None:
+    if options.get("block_table") is not None:
         return None
+    if (bias := options.get("position_bias")) is not None:
+        return _with_bias(function, module, query, key, value, mask, bias, options)
     attend = partial(_attend, query, key, value, options)
     softcap, sinks = options.get("softcap"), options.get("s_aux")
     causal = options.get("is_causal")
@@ -163,12 +166,30 @@ def _fused(
     return attend(mask, softcap=softcap if "softcap" in read else None, sinks=sinks)
 
 
+def _with_bias(
+    function: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    bias: Tensor,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """T5's eager function. The others reach SDPA, whose rule takes a bias by rows."""
+    is_eager = function is not _SDPA and function is not _FLASH and function is not _FLEX
+    if not is_eager or "position_bias" not in (eager_options(function) or ()):
+        return None
+    if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
+        return None
+    return _attend(query, key, value, options, bias if mask is None else bias + mask)
+
+
 def _is_constant_bias(mask: Tensor, function: Any) -> bool:
-    """One that is sharded by rows has a rule of its own, in SDPA."""
     if not torch.compiler.is_dynamo_compiling():
         if isinstance(mask, Lazy):
             return mask.structure is not None
-        if isinstance(mask, Sharded) or function is _FLEX:
+        if function is _FLEX:
             return False
     return not mask.requires_grad and (mask.is_floating_point() or function is _SDPA)
 

@@ -16,19 +16,20 @@ from typing import Any
 from seqweave._torch.compiler import assume_constant_result
 from seqweave.integrations.transformers.stock import is_stock
 
-# Llama's, BERT's, GPT-NeoX's, CLIP's, T5's, ViT's and their variants. Then gpt-oss's.
+# Llama's, BERT's, GPT-NeoX's, CLIP's, ViT's and their variants. Then gpt-oss's.
 _PLAIN = """
-    5b908ea23fcb 9c62dff7386f 5ba995920226 eed32ca1003d c11846f7f069 7036ff52b1dc 4832ff3455c9
+    5b908ea23fcb 9c62dff7386f 5ba995920226 eed32ca1003d 7036ff52b1dc 4832ff3455c9
     c4d6835db5f0 a1bd28a1b29d bbeaa20f7827 ee852f186103 db13c38b6035 85470a4e7c36 2a70bcdafd0e
     a0db95a4db17 e91ac7b5d40d
 """
 _WITH_SINKS = "97932fe11e95 07972e5d4040 59f8f0e5cc11 f421aaf0a2fe a6a369fcbaa1"
 
-# What each reads beside `scaling` and `dropout`. A call with a `position_bias` is not ours.
+# What each reads beside `scaling` and `dropout`.
 KNOWN: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PLAIN.split(), ()),
     **dict.fromkeys(_WITH_SINKS.split(), ("sinks",)),
     "6260d11b4b20": ("softcap",),  # Gemma 2's
+    "c11846f7f069": ("position_bias",),  # T5's
 }
 
 

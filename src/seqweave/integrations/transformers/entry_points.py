@@ -22,7 +22,6 @@ from seqweave.integrations.transformers import (
     mask_interface,
     released_logits,
 )
-from seqweave.masks.mask import Mask
 from seqweave.models import inputs
 from seqweave.models.route import ShardedRoute
 from seqweave.sharded import call
@@ -45,8 +44,8 @@ def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -
         if isinstance(module, nn.Embedding) or "RotaryEmbedding" in type(module).__name__:
             hooks.override(module, "forward", call_tokens.with_sharded_indices, undo=undo)
     for part in parts:
-        mask, names = call_tokens.usual_mask(part), inputs.positional_names(part)
-        hooks.override(part, "forward", _forward, route, mask, names, undo=undo)
+        habits, names = call_tokens.Habits.of(part), inputs.positional_names(part)
+        hooks.override(part, "forward", _forward, route, habits, names, undo=undo)
         if part is not model:
             route.wrap(part, "forward", undo)
         if part.can_generate():
@@ -72,7 +71,7 @@ def _forward(
     part: Any,
     forward: Callable[..., Any],
     route: ShardedRoute,
-    mask: Mask | None,
+    habits: call_tokens.Habits,
     names: tuple[str, ...],
     /,
     *args: Any,
@@ -81,7 +80,7 @@ def _forward(
     """A graph starts here, so that the layout is built inside it from a symbolic length."""
     outer = call.current.cell.value
     try:
-        _enter(route, mask, part.config, names, args, kwargs)
+        _enter(route, habits, part.config, names, args, kwargs)
         return forward(*args, **kwargs)
     finally:
         _leave(outer)
@@ -90,7 +89,7 @@ def _forward(
 @_torch.compiler.never_compiled
 def _enter(
     route: ShardedRoute,
-    mask: Mask | None,
+    habits: call_tokens.Habits,
     config: Any,
     names: Any,
     args: Any,
@@ -98,7 +97,7 @@ def _enter(
 ) -> None:
     if call_tokens.running() is None:
         mask_copies.share(True)
-    tokens = call_tokens.choose(route, mask, config, inputs.by_name(names, args, kwargs))
+    tokens = call_tokens.choose(route, habits, config, inputs.by_name(names, args, kwargs))
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
     scope.assign(call.current.cell, "value", call.current.cell.value._replace(hints=tokens))

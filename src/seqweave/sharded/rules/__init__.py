@@ -3,6 +3,7 @@
 from seqweave.sharded.rules import (  # noqa: F401  (importing a module registers its rules)
     attention_calls,
     bool_masks,
+    collectives,
     elementwise,
     feature_indices,
     flex_calls,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -9,21 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from seqweave import scope
+from seqweave import learned_bias, scope
 from seqweave.attention import Joint, attention
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
+from seqweave.masks.samples import of_samples
 from seqweave.ops.attention.op import TRACED, arguments_of
 from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
 from seqweave.sharded import gradients, runs
+from seqweave.sharded.call import note_causal
 from seqweave.sharded.recipes import Recipe
 from seqweave.sharded.redistribute import align, all_gather
 from seqweave.sharded.rulebook import Function, collective, decomposition, recipe
 from seqweave.sharded.rules.elementwise import broadcast_part, broadcasts
+from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
 _SDPA = "scaled_dot_product_attention"
@@ -47,7 +50,9 @@ def usual_sdpa(
     if not (placed := _placed(function, query, key, value, attn_mask, -2)):
         return NotImplemented
     cp, layout, kv_layout = placed.values()
-    return _attending(partial(sharded_sdpa, cp, layout, kv_layout), query, cp)
+    attend = partial(sharded_sdpa, cp, layout, kv_layout)
+    is_causal = args[1] if len(args) > 1 else options.get("is_causal")
+    return _attending(attend, query, cp, bool(is_causal))
 
 
 @recipe(attention)
@@ -59,7 +64,13 @@ def usual_attention(
         return NotImplemented
     if not (placed := _placed(function, query, key, value, mask, -3)):
         return NotImplemented
-    return _attending(lambda *args, **named: function(*args, **named | placed), query, placed["cp"])
+
+    def attend(*args: Any, **named: Any) -> Any:
+        if named["is_causal"] or "causal" in getattr(named["mask"], "spec", ""):
+            note_causal()
+        return function(*args, **named | placed)
+
+    return _attending(attend, query, placed["cp"])
 
 
 def _placed(
@@ -77,9 +88,15 @@ def _placed(
     return {"cp": key.sharding.cp, "layout": sides[0], "kv_layout": sides[1]}
 
 
-def _attending(attend: Function, query: Tensor, cp: ContextParallel) -> Recipe:
+def _attending(
+    attend: Function, query: Tensor, cp: ContextParallel, is_causal: bool = False
+) -> Recipe:
+    def causally(*args: Any, **named: Any) -> Any:
+        note_causal()
+        return attend(*args, **named)
+
     if isinstance(query, Sharded):
-        return Recipe(query.sharding, instead=attend)
+        return Recipe(query.sharding, instead=causally if is_causal else attend)
     return Recipe(None, instead=lambda *a, **named: gradients.finished(attend(*a, **named), cp))
 
 
@@ -102,49 +119,61 @@ def sdpa(
     def part(each: Any) -> Any:
         return each if each is None else align(each, broadcast_part(each, sharding, back), function)
 
-    # `attention` gives a mask no gradient, so a learned bias needs torch's own kernel.
     structured, alone = isinstance(attn_mask, Mask), partial(sharded_sdpa, None, None, None)
-    learned = getattr(attn_mask, "requires_grad", False) and torch.is_grad_enabled()
-    by_rows = isinstance(attn_mask, Sharded) and attn_mask.sharding.dim == attn_mask.ndim - 2
+    learned = _is_learned(attn_mask)
     if back < -2:  # the samples or heads are shared out, so each rank has whole sequences
-        if dropout_p or structured or not broadcasts(tensors, sharding, back):
+        if not broadcasts(tensors, sharding, back):
             return NotImplemented
-        attend = partial(_torch_sdpa, function) if learned or not sharding.owned else alone
-        out = attend(*map(part, (*tensors, attn_mask)), 0.0, is_causal, **options)
+        if structured and (back != -4 or (attn_mask := _own_samples(attn_mask, sharding)) is None):
+            return NotImplemented
+        shards, mask = list(map(part, tensors)), attn_mask if structured else part(attn_mask)
+        if not sharding.owned:
+            out = _for_no_sample(shards, None if structured else mask, dropout_p, options)
+        else:
+            with _alone(sharding):
+                out = alone(*shards, mask, dropout_p, is_causal, **options)
         return from_local(out, sharding.at(out.ndim + back))
-    own_rows = lead is query and back == -2 and not dropout_p and not is_causal
-    if own_rows and (learned or by_rows):  # all-gather K/V, so that the mask stays sharded by rows
-        keys = [align(each, None, function if learned else None) for each in (key, value)]
-        attend = partial(_torch_sdpa, function) if learned else alone
-        out = attend(lead.local, *keys, part(attn_mask), **options)
+    own_rows = lead is query and back == -2 and not is_causal
+    if own_rows and (learned or _is_by_rows(attn_mask)):
+        # All-gather K/V, so that the mask stays sharded by rows.
+        with _alone(sharding):
+            out = alone(
+                lead.local, all_gather(key), all_gather(value), part(attn_mask), dropout_p, **options
+            )
         return from_local(out, sharding.at(out.ndim + back))
     if learned or not (sides := _sides(function, query, key, value, -2)):
         return NotImplemented
     mask = _whole_mask(attn_mask, function)
     placed: tuple[Any, Any, Any] = sharding.cp, sides[0], sides[1]
     rows_alike = mask is None or (not structured and (mask.ndim < 2 or mask.size(-2) == 1))
-    if own_rows and rows_alike and _lead(key, value) is None:
+    if own_rows and rows_alike and not dropout_p and _lead(key, value) is None:
         placed = None, None, None  # no row depends on its position, so the ranks need not meet
     out = sharded_sdpa(*placed, *sides[2:], mask, dropout_p, is_causal, **options)
     return from_local(out, sharding.at(out.ndim - 2)) if lead is query else out
 
 
-def _torch_sdpa(
-    function: Function,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    if query.numel() and key.numel() and value.numel():
-        return function(query, key, value, mask, *args, **kwargs)
-    with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's fused CPU kernel divides by zero
-        out = function(query, key, value, mask, *args, **kwargs)
-    # torch leaves the operands out of an empty result's graph, but all ranks need one backward.
-    given = [each for each in (query, key, value, mask) if each is not None and each.requires_grad]
-    return out if out.numel() else out + sum(each.sum() for each in given)
+def _is_learned(mask: Any) -> bool:
+    return getattr(mask, "requires_grad", False) and torch.is_grad_enabled()
+
+
+def _is_by_rows(mask: Any) -> bool:
+    return isinstance(mask, Sharded) and mask.sharding.dim == mask.ndim - 2
+
+
+def _alone(sharding: Sharding) -> AbstractContextManager[None]:
+    """For a call in which each rank attends by itself."""
+    return scope.entered(scope.state.scope._replace(stream=sharding.cp.rank))
+
+
+def _own_samples(mask: Mask, sharding: Sharding) -> Mask | None:
+    whole = Mask(mask.spec, tuple(map(all_gather, mask.data)))
+    return of_samples(whole, sharding.owners.positions(torch.device("cpu")))
+
+
+def _for_no_sample(shards: Any, mask: Any, dropout_p: float, options: Any) -> Tensor:
+    if dropout_p:
+        torch.randint(2**62, (), device="cpu")  # the others' seed, so the generators stay alike
+    return learned_bias.on_any_shard(*shards, mask, **options)
 
 
 @decomposition(attention)
@@ -177,16 +206,43 @@ def attend(
     own = lead.sharding
     if layout is not None or kv_layout is not None or cp not in (None, own.cp):
         raise ValueError(_OWN_LAYOUT)
-    if not (sides := _sides(function, query, key, value, -3)):
+    if own.dim == 0:
+        return _by_samples(function, (query, key, value), own, mask, all_gather(sinks), options)
+    by_rows = lead is query and own.dim == 1 and not options["is_causal"]
+    if by_rows and (_is_learned(mask) or _is_by_rows(mask)):
+        rows = align(mask, broadcast_part(mask, own, -2), function)
+        given = map(all_gather, (key, value))
+        with _alone(own):
+            result = function(lead.local, *given, mask=rows, sinks=all_gather(sinks), **options)
+        return _placed_results(result, own, 2)
+    if _is_learned(mask) or not (sides := _sides(function, query, key, value, -3)):
         return NotImplemented
     layout, kv_layout, *shards = sides
     options.update(mask=_whole_mask(mask, function), sinks=all_gather(sinks))
     result = function(*shards, cp=own.cp, layout=layout, kv_layout=kv_layout, **options)
-    if lead is not query:
-        return result
-    if options["return_lse"]:
-        return from_local(result[0], own), from_local(result[1], own.at(2))
-    return from_local(result, own)
+    return _placed_results(result, own, 2) if lead is query else result
+
+
+def _by_samples(
+    function: Function, tensors: Any, own: Sharding, mask: Any, sinks: Any, options: Any
+) -> Any:
+    """Each rank has whole samples, so nothing travels."""
+    if 0 in own.owners.counts or any(each.size(0) != own.length for each in tensors):
+        return NotImplemented
+    if isinstance(mask, Mask):
+        if (mask := _own_samples(mask, own)) is None:
+            return NotImplemented
+    elif mask is not None:
+        mask = align(mask, broadcast_part(mask, own, -4), function)
+    shards = [align(each, own, function) for each in tensors]
+    with _alone(own):
+        return _placed_results(function(*shards, mask=mask, sinks=sinks, **options), own, 0)
+
+
+def _placed_results(result: Any, own: Sharding, lse_dim: int) -> Any:
+    if isinstance(result, Tensor):
+        return from_local(result, own)
+    return from_local(result[0], own), from_local(result[1], own.at(lse_dim))
 
 
 @decomposition(*TRACED)

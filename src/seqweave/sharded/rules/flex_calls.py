@@ -6,6 +6,7 @@ rank, it and the `BlockMask` see global positions as they are, and only the head
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.attention import attention
+from seqweave.masks.mask import BlockSparse, Mask, MaskFunction
 from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.sharded.redistribute import all_gather, full_tensors
 from seqweave.sharded.rulebook import Function, collective, decomposition
@@ -63,6 +66,64 @@ def flex_attention(
     return tuple(
         _to_tokens(each[:, :kept], heads, sharding) if each.ndim > 2 else each for each in results
     )
+
+
+@decomposition("torch:flex_attention")
+def by_strategy(
+    function: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """A config that is not Ulysses is kept to, wherever the call is only a mask."""
+    if not isinstance(query, Sharded) or score_mod or return_lse or any(return_aux or ()):
+        return NotImplemented
+    config, (batch, heads, queries, _) = query.sharding.cp._planning[0], query.shape
+    if config is None or config.ulysses_degree == config.size or len(key) != batch:
+        return NotImplemented
+    if heads != key.size(1) and not enable_gqa:
+        return NotImplemented
+    mask = None
+    if block_mask is not None:
+        size, others = block_mask.BLOCK_SIZE
+        if size != others or block_mask.shape[-2:] != (queries, key.size(2)):
+            return NotImplemented
+        mask = _as_mask(block_mask, size, batch, heads)
+    heads_last = [each.transpose(1, 2) for each in (query, key, value)]
+    out = attention(*heads_last, mask=mask, scale=scale).transpose(1, 2)
+    flex = sys.modules["torch.nn.attention.flex_attention"]
+    return out if return_aux is None else (out, flex.AuxOutput())
+
+
+def _as_mask(block_mask: Any, size: int, batch: int, heads: int) -> Mask:
+    """The kernel asks `mask_mod` only in the blocks that are not listed as full."""
+    flex = sys.modules["torch.nn.attention.flex_attention"]
+    listed = block_mask.to_dense().bool()
+    partly = flex.BlockMask.from_kv_blocks(
+        block_mask.kv_num_blocks, block_mask.kv_indices, compute_q_blocks=False
+    )
+    full = (listed & ~partly.to_dense().bool()).expand(batch, heads, -1, -1)
+
+    def visible(*indices: Tensor) -> Tensor:
+        b, h, i, j = (each.flatten() for each in torch.broadcast_tensors(*indices))
+
+        def of_pair(_b: Tensor, _h: Tensor, _i: Tensor, n: Tensor) -> Tensor:
+            return block_mask.mask_mod(b[n], h[n], i[n], j[n])
+
+        with _torch.autograd.vmap_allowed():
+            seen = flex.create_mask(of_pair, 1, 1, 1, len(b), b.device).flatten()
+        seen = seen | full[b, h, i // size, j // size]
+        return seen.view(torch.broadcast_shapes(*[each.shape for each in indices]))
+
+    return BlockSparse(listed, size) & MaskFunction(visible)
 
 
 @decomposition(*[f"torch:{name}" for name in _torch.kernels.FLEX_LIST_FUNCTIONS])

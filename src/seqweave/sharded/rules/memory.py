@@ -9,21 +9,9 @@ from torch import Tensor
 
 from seqweave.sharded import aliases
 from seqweave.sharded.call import DECLARE_MODULE, report_gather
-from seqweave.sharded.dispatch import gather_first
 from seqweave.sharded.redistribute import name_of
-from seqweave.sharded.rulebook import UNSEEN_WRITERS, Function, decomposition
+from seqweave.sharded.rulebook import Function, decomposition
 from seqweave.sharded.tensor import Sharded, is_dense, memory_order
-
-_COLLECTIVES = [
-    getattr(dist, name)
-    for name in """
-        all_gather all_gather_into_tensor all_gather_single all_reduce all_reduce_coalesced
-        all_to_all all_to_all_single broadcast gather recv reduce reduce_scatter
-        reduce_scatter_single reduce_scatter_tensor scatter
-    """.split()  # noqa: SIM905
-    if hasattr(dist, name)
-]
-UNSEEN_WRITERS.update(_COLLECTIVES)
 
 
 @decomposition(*aliases.EXPOSING)
@@ -34,16 +22,6 @@ def address(function: Function, tensor: Sharded, *args: Any, **kwargs: Any) -> A
         function(tensor.local, *args, **kwargs)  # torch refuses one with a gradient, say
     report_gather(name, DECLARE_MODULE if name in ("data_ptr", "untyped_storage") else "")
     return function(aliases.exposed(tensor), *args, **kwargs)
-
-
-@decomposition(*_COLLECTIVES)
-def collective_call(function: Function, *args: Any, **kwargs: Any) -> Any:
-    def finished(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(work := function(*args, **kwargs), dist.Work):
-            work.wait()
-        return work
-
-    return gather_first(finished, args, kwargs, name_of(function), writes_unseen=True)
 
 
 @decomposition("as_strided as_strided_ as_strided_scatter as_strided_copy")

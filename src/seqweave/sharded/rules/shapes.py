@@ -115,7 +115,9 @@ def cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lead = _lead(tensors)
     sharding = lead.sharding
     if dim not in (sharding.dim, sharding.dim - lead.ndim):
-        return Recipe(sharding, lambda _: sharding) if _alike(tensors, lead) else NotImplemented
+        if not _alike([each for each in tensors if each.shape != (0,)], lead):
+            return NotImplemented
+        return Recipe(sharding, lambda each: sharding if each.ndim == lead.ndim else None)
     if any(each.ndim != lead.ndim and each.shape != (0,) for each in tensors):
         return NotImplemented
 

@@ -186,10 +186,11 @@ def attention(
     tensors: list[Any] = [*_autocast([query, key, value, *joints]), sinks]
     deferred_error = deferred_error or tangent_error(tensors + mask_data)
     gradients = _needs_gradients(tensors)
-    may_keep = gradients and not torch.compiler.is_compiling() and type(query) is Tensor
+    keeps = gradients and not (cp is not None and cp._saves_memory)
+    may_keep = keeps and not torch.compiler.is_compiling() and type(query) is Tensor
     room = 0
     if (
-        gradients
+        keeps
         and not may_keep
         and cp is not None
         and layout is not None

@@ -94,13 +94,14 @@ class ContextParallel:
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
         self.check, self._planning = self._cp_group.check, (config, cluster)
         in_world = [0] if group is None else dist.get_process_group_ranks(group)
+        self._saves_memory = False
         self._global_ranks = tuple(in_world[each] for each in members)
 
     @classmethod
     def _stand_in(cls, handle: Tensor, like: ContextParallel | None = None) -> ContextParallel:
         """For a graph, in which the handle is an input. By default it has one rank."""
         self = cls.__new__(cls)
-        self._handle = handle
+        self._handle, self._saves_memory = handle, like is not None and like._saves_memory
         self.rank, self.size, self._planning, self._global_ranks = (
             (0, 1, (None, None), ())
             if like is None
@@ -186,6 +187,14 @@ class ContextParallel:
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         return all_gather(self._handle, self.size, tensor)
+
+    def _save_memory(self, change: int) -> None:
+        """Count a model in or out for whose sake attention takes the schedule that holds least."""
+        group = self._cp_group
+        group.saving_memory = max(group.saving_memory + change, 0)
+        self._saves_memory = group.saving_memory > 0
+        group.plans.clear()
+        group.repeats.clear()
 
     def _open_forward(self) -> None:
         """Begin the outermost call of a model. `_close_forward` or `_fail_forward` ends it."""

@@ -169,6 +169,12 @@ class _Override:
         return ours and function.seqweave_index == self.index  # type: ignore[union-attr]
 
 
+def is_only_ours(module: Any, name: str) -> bool:
+    """Whether the method is its class's, apart from our overrides."""
+    own = [each for each in vars(module).get(OVERRIDES, ()) if each.name == name]
+    return bool(own) and own[0].of_class and (is_dynamo_compiling() or own[-1].on_top())
+
+
 def running_modules() -> list[nn.Module]:
     """Innermost first. Read from the stack, since a hook on every module would slow every call."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -14,6 +14,7 @@ import seqweave as sw
 from tests.models.models import assert_same_gradients, twins
 from tests.models.transformers.models import tiny, tokens
 from tests.sharded.test_route import Net
+from tests.usage import no_gathers
 from tests.zoo import denoisers
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(3)]
@@ -181,3 +182,25 @@ def test_deepspeeds_tiled_loss_leaves_one_devices_gradients():
         for each in models:
             each(*given).backward()
     assert_same_gradients(*models, denoisers.CLOSE)
+
+
+@pytest.mark.parametrize("attention", ["flex", "varlen"])
+def test_torchtitans_llama_keeps_its_documents_and_the_strategy(attention):
+    from torchtitan.models.llama3 import llama3_configs
+
+    def build(attention):
+        config = llama3_configs["debugmodel"](attention)
+        config.layers = config.layers[:2]
+        torch.manual_seed(0)
+        (model := config.build()).init_states()
+        return model
+
+    positions = torch.cat([torch.arange(n) for n in (150, 31, 203)])[None]
+    ids, (alone, model) = torch.randint(2048, positions.shape), map(build, ("flex", attention))
+    sw.enable_parallelism(model, cp := sw.ContextParallel(sw.ContextParallelConfig(ring_degree=3)))
+    with torch.no_grad(), cp.record() as record, no_gathers():
+        got, expected = (m(ids, positions, m.get_attention_masks(positions)) for m in (model, alone))
+    close = {"atol": 1e-4 if attention == "flex" else 0.1, "rtol": 0}  # it casts varlen to bfloat16
+    assert_close(got, expected, **close)
+    sent = {each.contents for each in record.transfers if each.operation == "forward"}
+    assert sent == {"key and value"}

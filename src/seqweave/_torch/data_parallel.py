@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -47,3 +48,12 @@ def passes_through(function: type) -> bool:
     """Whether it is DDP's or FSDP2's own `Function`, which returns its last arguments unchanged."""
     fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
     return function in (_DDPSink, getattr(fsdp, "RegisterPostBackwardFunction", None))
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """Whether FSDP2 has put it on a module or on a tensor."""
+    state = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    is_method = isinstance(getattr(hook, "__self__", None), getattr(state, "FSDPState", ()))
+    return is_method or (state is not None and getattr(hook, "__module__", "") == state.__name__)

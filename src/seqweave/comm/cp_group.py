@@ -20,7 +20,7 @@ from seqweave.config import ContextParallelConfig
 from seqweave.schedule.clusters import CLUSTERS, Cluster, detected_cluster
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class CPGroup:
     transport: Transport
     config: ContextParallelConfig | None
@@ -28,6 +28,7 @@ class CPGroup:
     cluster: Cluster | None = None
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # of attention calls
     repeats: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # eager calls' plans
+    saving_memory: int = 0  # the models that have asked for that
 
     @property
     def rank(self) -> int:
@@ -57,6 +58,7 @@ class CPGroup:
     def terms(self, fields: Mapping[str, object], traffic: object = None) -> Terms:
         """The `fields` must decide the sizes of the call's messages, or else `traffic` must."""
         own = {"config": self.config, "cluster": self.cluster or "detected"}
+        own |= {"save_memory": True} if self.saving_memory else {}
         return Terms.of({**fields, **own}, None if traffic is None else (traffic, own))
 
     def propose(

@@ -25,7 +25,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         for path, stack in model.named_modules()
         if isinstance(stack, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
     }
-    for is_block in (_attends, _has_matrices):
+    for is_block in (attends, _has_matrices):
         blocks = {
             f"{path}.{name}".lstrip("."): block
             for path, stack in stacks.items()
@@ -38,7 +38,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {}
 
 
-def _attends(block: nn.Module) -> bool:
+def attends(block: nn.Module) -> bool:
     for module in block.modules():
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         if _ATTENTION.search(" ".join([type(module).__name__, *(code.co_names if code else ())])):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -47,6 +48,7 @@ def enable_parallelism(
     sharded_outputs: bool = False,
     components: str | Sequence[str] | None = None,
     broadcast_inputs: bool = False,
+    save_memory: bool = False,
 ) -> None:
     """Make each rank compute its share of a model's tokens.
 
@@ -67,6 +69,8 @@ def enable_parallelism(
         components: The names of the parts of a pipeline to shard, or "all".
         broadcast_inputs: Give every rank the first rank's inputs and random state, instead of
             comparing them.
+        save_memory: Trade time for length. MLPs and norms run in tiles, what backward needs waits
+            in the CPU's memory, and attention takes the schedule that holds least.
 
     Raises:
         ValueError: The target is parallel already, has no place to shard, or the arguments clash.
@@ -78,11 +82,12 @@ def enable_parallelism(
     if trainers.accepts(target):
         enable = partial(enable_parallelism, plan=plan, layout=layout, components=components)
         enable = partial(enable, sharded_inputs=sharded_inputs, sharded_outputs=sharded_outputs)
-        enable = partial(enable, broadcast_inputs=broadcast_inputs)
+        enable = partial(enable, broadcast_inputs=broadcast_inputs, save_memory=save_memory)
         return trainers.install(target, cp, enable, disable_parallelism)
-    if manual and (sharded_outputs or broadcast_inputs):
+    if manual and (sharded_outputs or broadcast_inputs or save_memory):
         raise ValueError(
-            "sharded_outputs and broadcast_inputs do not go with plan= or sharded_inputs=True"
+            "save_memory, sharded_outputs and broadcast_inputs do not go with plan= or "
+            "sharded_inputs=True"
         )
     if plan is not None and sharded_inputs:
         raise ValueError("a plan splits whole inputs, so pass plan= or sharded_inputs, not both")
@@ -95,6 +100,9 @@ def enable_parallelism(
             )
         cp_plans.check_not_parallel(each)
     check_layout(layout, cp := context_of(cp))
+    if save_memory and cp.size == 1:
+        warnings.warn("save_memory=True does nothing on one rank", stacklevel=2)
+    saves = save_memory and cp.size > 1
     devices.move_to_own(cp, pipelines.every_model_of(target))
     with contextlib.ExitStack() as on_failure:
         for each in models:
@@ -105,7 +113,7 @@ def enable_parallelism(
             elif plan is not None and not cp_plans.is_model(each):
                 Planned(each, cp, layout, plan).install(each, undo)
             else:
-                undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs, layout)
+                undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs, layout, saves)
                 _install(undo.route, plan, layout, undo)
             cp_plans.follow_backends(each, undo, keep_flex=not sharded_inputs)
         if broadcast_inputs and not isinstance(target, nn.Module):
@@ -136,6 +144,9 @@ def _install(
 ) -> None:
     model = route.model
     undo.callback(route.lease.release)
+    if route.save_memory:
+        route.cp._save_memory(1)
+        undo.callback(route.cp._save_memory, -1)
     adapter = next((each for each in _ADAPTERS if each.accepts(model)), None)
     if plan is not None:
         cp_plans.install_plan(route, plan, layout, undo)

@@ -20,7 +20,7 @@ from seqweave.context import ContextParallel
 from seqweave.errors import RankMismatchError
 from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
-from seqweave.models import devices, generators, inputs
+from seqweave.models import devices, generators, inputs, offloading, tiling
 from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.opening import Opening
 from seqweave.models.steps import Step
@@ -42,7 +42,9 @@ class ShardedRoute:
         sharded_outputs: bool = False,
         broadcast_inputs: bool = False,
         layout: Layout | None = None,
+        save_memory: bool = False,
     ) -> None:
+        self.save_memory = save_memory
         self.model, self.cp, self.layout = model, cp, layout  # for sequences of that length
         self.is_causal = False
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
@@ -53,7 +55,7 @@ class ShardedRoute:
         self.ranks_name = graph_pass.name_for_markers(Ranks.of(cp))
         self.opening = Opening(model, cp, draws_alike=True)
         self.lease = patches.Lease()
-        self._blocks: set[nn.Module] = set()
+        self.blocks: set[nn.Module] = set()
         self._warned: set[object] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedRoute:
@@ -118,8 +120,10 @@ class ShardedRoute:
         shards: bool,
         layout: LayoutHint | None,
     ) -> None:
+        if self.save_memory:
+            tiling.tile_parts(blocks.values(), undo)
         for path, block in blocks.items() if self.cp.size > 1 else ():
-            self._blocks.add(block)
+            self.blocks.add(block)
             BlockFrame(path, self, block, shards, layout).attach(block, undo)
 
     def wrap(self, module: nn.Module, name: str, undo: ExitStack) -> None:
@@ -168,7 +172,7 @@ class ShardedRoute:
         """Warn once for each kind of module. Outside the blocks, only opaque code is unexpected."""
         callers = hooks.running_modules()
         key = gathering, type(callers[0]) if callers else None
-        unexpected = gathering.declaration or not self._blocks.isdisjoint(callers)
+        unexpected = gathering.declaration or not self.blocks.isdisjoint(callers)
         if self.gathers is None and (key in self._warned or not unexpected):
             return
         paths = {each: path for path, each in reversed(hooks.modules_of(self.model).items())}
@@ -222,7 +226,12 @@ def _entry_point(
             args, kwargs, own_states = route.begin(names, args, kwargs)
             first = args[0] if args else kwargs.get(names[0]) if names else None
             scope.assign(route, "first_input", first)
-            output = route.end(method(*args, **kwargs))
+            if route.save_memory and not is_dynamo_compiling():
+                with offloading.offloaded():
+                    output = method(*args, **kwargs)
+            else:
+                output = method(*args, **kwargs)
+            output = route.end(output)
             devices.write_back(copies)
             return output
         finally:

@@ -15,6 +15,8 @@ from seqweave.encoding import target_of
 from seqweave.ops.effects import mark_communicating
 
 _ONE_ROUND = 2**10  # elements, up to which a second round costs more than sending everyone all
+# Elements from which a sum goes in pieces: where memory is to be saved, and anywhere.
+_LARGE, _HUGE, _PIECES = 2**18, 2**26, 8
 
 
 @torch.library.custom_op(
@@ -25,20 +27,30 @@ def all_reduce_op(tensor: Tensor, handle: Tensor) -> Tensor:
     cp_group: CPGroup = target_of(handle)
     fields = {"shape": list(tensor.shape), "dtype": tensor.dtype, "device": tensor.device.type}
     cp_group.agree({"operation": "the sum of a gradient over the ranks", **fields}, None)
-    count, ranks = tensor.numel(), cp_group.size
     with cp_group.communicating("all-reduce", tensor.device):
-        if not count:
+        if not tensor.numel():
             return tensor.new_empty(tensor.shape)
-        flat, small = tensor.flatten(), count <= max(_ONE_ROUND, ranks)
-        if padding := 0 if small else -count % ranks:
-            flat = functional.pad(flat, (0, padding))
-        addends = _exchange(cp_group, "allgather" if small else "alltoall", flat)
-        exact = torch.promote_types(flat.dtype, torch.float32)
-        total = cast(addends.sum(0, dtype=exact), flat.dtype)
-        del addends  # before the result takes as much again
-        if not small:
-            total = _exchange(cp_group, "allgather", total).view(-1)
-    return (total[:count] if padding else total).view(tensor.shape)
+        if tensor.numel() < (_LARGE if cp_group.saving_memory else _HUGE):
+            return _sum(cp_group, tensor.flatten()).view(tensor.shape)
+        total = tensor.new_empty(tensor.shape)
+        pieces = (each.flatten().chunk(_PIECES) for each in (total, tensor))
+        for target, piece in zip(*pieces, strict=True):
+            target.copy_(_sum(cp_group, piece))
+        return total
+
+
+def _sum(cp_group: CPGroup, flat: Tensor) -> Tensor:
+    count, ranks = len(flat), cp_group.size
+    small = count <= max(_ONE_ROUND, ranks)
+    if padding := 0 if small else -count % ranks:
+        flat = functional.pad(flat, (0, padding))
+    addends = _exchange(cp_group, "allgather" if small else "alltoall", flat)
+    exact = torch.promote_types(flat.dtype, torch.float32)
+    total = cast(addends.sum(0, dtype=exact), flat.dtype)
+    del addends  # before the result takes as much again
+    if not small:
+        total = _exchange(cp_group, "allgather", total).view(-1)
+    return total[:count] if padding else total
 
 
 def _exchange(cp_group: CPGroup, method: str, vector: Tensor) -> Tensor:

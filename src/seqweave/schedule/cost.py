@@ -19,6 +19,8 @@ from seqweave.schedule.survey import Survey
 
 _GOOD_ENOUGH = 1.04  # times the arithmetic alone; no other strategy could gain much
 _MEMORY_ALLOWANCE = 2**30  # bytes of received buffers that are never held against a strategy
+_LONG = 1.4  # times the queries, from which the keys that they see are a history
+_UNEVEN = 1.25  # times an even share of the keys
 _CHUNKS = (1, 2, 4, 8)
 _EDGE = {"cpu": 256, "gpu": 64}  # hidden pairs that a kernel computes beside a slanted tile's key
 
@@ -129,6 +131,8 @@ def cheapest(
     choices = [config] if config else list(configs(len(hosts), spec.heads))
     if not spec.travels or 0 in spec.extent:
         return Strategy(choices[0])
+    if _keys_stay(spec, config):
+        return Strategy(ContextParallelConfig(len(hosts)), keys_stay=True)
     candidates = [each for one in choices for each in strategies(spec, one, cluster, hosts)]
     if len(candidates) == 1:
         return candidates[0]
@@ -142,6 +146,45 @@ def cheapest(
         if seconds < least and memory <= allowed:
             best, least = candidate, seconds
     return best if config else _as_one_collective(spec, best)
+
+
+@lru_cache(maxsize=64)
+def smallest(
+    spec: AttentionSpec,
+    config: ContextParallelConfig | None,
+    cluster: Cluster,
+    hosts: tuple[int, ...],
+) -> Strategy:
+    """The strategy that holds least."""
+    if not spec.travels or 0 in spec.extent or _keys_stay(spec, config):
+        return cheapest(spec, config, cluster, hosts)
+    model, choices = CostModel(spec, cluster), [config] if config else configs(len(hosts), spec.heads)
+    # Unless Ulysses finishes each row on one rank, a shard's results add up in float32.
+    totals = 4 * spec.batch * max(spec.queries.sharded_sizes) * spec.heads * spec.head_size
+
+    def held(strategy: Strategy) -> float:
+        is_sole = strategy.config.ulysses_degree > 1 and not strategy.local_first
+        received = 2 * model.estimate(strategy).memory  # and as much again for their results
+        return received + (0 if is_sole else totals)
+
+    return min((each for one in choices for each in strategies(spec, one, cluster, hosts)), key=held)
+
+
+def _keys_stay(spec: AttentionSpec, config: ContextParallelConfig | None) -> bool:
+    """Whether a few queries meet a long history, so that it is they who should travel."""
+    queries, keys, ranks = spec.queries, spec.keys, spec.queries.ranks
+    if keys.length < _LONG * queries.length or queries.replicated or keys.replicated:
+        return False
+    if max(keys.sharded_sizes) * ranks > _UNEVEN * keys.length + ranks:
+        return False
+    seen = sum(Survey(spec, 0).view(None, ranks).pairs) / (spec.batch * queries.length)
+    if seen < _LONG * queries.length:
+        return False
+    # The bytes of all queries and their outputs, and of the keys and values that one sees.
+    asked, kept = queries.length * spec.heads, seen * spec.kv_heads
+    degree = config.ulysses_degree if config else 1
+    trade = (asked + kept) * (degree - 1) / degree / ranks
+    return asked * (ranks - 1) / ranks <= trade + kept * (ranks - degree) / ranks / degree
 
 
 def _as_one_collective(spec: AttentionSpec, strategy: Strategy) -> Strategy:

@@ -70,7 +70,8 @@ class _Planner:
         spec, steps = self.spec, len(self.ring.steps)
         opening, everyone = self.replicated()
         chunks = head_chunks(spec, self.strategy, steps, False) if self.travels else []
-        middle = list(self.remote_phases(chunks))
+        chunks = [] if self.strategy.keys_stay else chunks
+        middle = [self.visit()] if self.strategy.keys_stay else list(self.remote_phases(chunks))
         forward = _stages(self.around(opening, middle, backward=False), backward=False)
         if everyone:
             forward[0] = forward[0]._replace(reduce=(everyone,))
@@ -117,7 +118,7 @@ class _Planner:
     def around(self, opening: _Phase, middle: list[_Phase], backward: bool) -> list[_Phase]:
         """Put the work within the rank's own shard where it hides the first and last transfers."""
         heads = self.query.heads
-        if self.travels:
+        if self.travels and not self.strategy.keys_stay:
             heads = split_evenly(heads, self.ring.ulysses_degree)[self.routes.ulysses_rank]
             if self.routes.ulysses_first or self.ring.gathers_own:
                 return [opening, *middle]
@@ -167,6 +168,13 @@ class _Planner:
                 key = sources[step] = route.buffer
                 fetch = (Round((route,), self.ring_method()),)
                 yield _Phase(self.meet(queries, key, heads), fetch, (queries[0][0], key))
+
+    def visit(self) -> _Phase:
+        """The other ranks' queries meet this rank's keys, and their partial results go back."""
+        heads = self.query.heads
+        route = self.routes.queries(self.query, [heads] * self.ring.ulysses_degree)
+        jobs = self.tiler.jobs(_whole(route.buffer), self.own_keys, heads)
+        return _Phase(jobs, (Round((route._replace(partial=True),), "p2p"),), (route.buffer,))
 
     def meet(self, queries: list[Operand], key: Buffer, heads: range) -> tuple[Job, ...]:
         return tuple(job for each in queries for job in self.tiler.jobs(each, _whole(key), heads))

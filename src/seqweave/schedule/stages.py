@@ -70,6 +70,7 @@ class Strategy(NamedTuple):
     local_first: bool = True
     chunks: int = 1  # of heads, without `local_first`: one travels while another is computed
     hosts: tuple[int, ...] = ()  # each rank's host, if K/V is to cross to a host only once
+    keys_stay: bool = False  # all queries, with all their heads, visit each rank's keys instead
 
 
 @dataclass(frozen=True, eq=False)

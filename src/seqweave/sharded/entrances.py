@@ -13,6 +13,7 @@ from seqweave.layouts.layout import Layout
 from seqweave.markers import marker
 from seqweave.sharded import aliases, gradients, runs
 from seqweave.sharded.call import current
+from seqweave.sharded.deferred import Deferred, Origin
 from seqweave.sharded.graph_pass import ranks_named
 from seqweave.sharded.lazy import Lazy
 from seqweave.sharded.redistribute import full_tensor, shard
@@ -44,7 +45,7 @@ def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = F
     """A sharded tensor that stands for this one, writes and all."""
     if torch.compiler.is_dynamo_compiling():  # which reads a marker only if there is no graph pass
         raise ValueError("this version of torch has moved what seqweave needs to compile a model")
-    if isinstance(tensor, Lazy) or _torch.distributed.is_dtensor(tensor):
+    if isinstance(tensor, (Lazy, Deferred)) or _torch.distributed.is_dtensor(tensor):
         return tensor
     if isinstance(tensor, Sharded) and not (rebalance and _is_lopsided(tensor, dim)):
         return tensor
@@ -89,6 +90,8 @@ def _is_lopsided(tensor: Sharded, dim: int) -> bool:
 @marker(_same_shape)
 def leave(tensor: Tensor, ranks: str, keep_shards: bool = False) -> Tensor:
     """An ordinary tensor. The ranks' losses may differ, so backward takes their mean."""
+    if isinstance(tensor, Deferred) and tensor.origin.is_head:
+        return tensor
     while isinstance(tensor, Wrapper) and not isinstance(tensor, Sharded):
         tensor = tensor.unwrapped()
     aliases.pull(tensor)
@@ -108,3 +111,16 @@ def gathered(tensor: Tensor) -> Tensor:
     """For the rest of the model, with no report."""
     aliases.pull(tensor)
     return full_tensor(tensor) if isinstance(tensor, Sharded) else tensor
+
+
+@marker(_same_shape)
+def defer(tensor: Tensor, is_head: bool, saves_memory: bool) -> Tensor:
+    """Token-wise operations on the result are only noted."""
+    if not isinstance(tensor, Sharded) or tensor.sharding.dim == tensor.ndim - 1:
+        return tensor
+    return Deferred.of(tensor, Origin(tensor.size(-1), is_head, saves_memory=saves_memory))
+
+
+@marker(_same_shape)
+def computed(tensor: Tensor) -> Tensor:
+    return tensor.unwrapped() if isinstance(tensor, Deferred) else tensor

@@ -12,9 +12,11 @@ from torch import Tensor
 from seqweave.encoding import target_of
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
+from seqweave.ops.tiles import program_named
 from seqweave.sharded.aliases import Gathered
+from seqweave.sharded.deferred import Deferred, Input, Node, Origin, with_operands
 from seqweave.sharded.lazy import Contents, Lazy
-from seqweave.sharded.sharding import Owners, Part, Ranks
+from seqweave.sharded.sharding import Owners, Part, Ranks, Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local, resized, spec_of, to_local, wrap
 
 _FEW_RUNS = 32  # more are part of the form
@@ -29,6 +31,8 @@ class Flat(NamedTuple):
 def owners_of(tensor: Wrapper) -> Owners | None:
     if isinstance(tensor, Sharded):
         return tensor.spec.sharding.owners
+    if isinstance(tensor, Deferred):
+        return _as_term(tensor).sharding.owners
     sharding = tensor.contents.sharding if isinstance(tensor, Lazy) else None
     return None if sharding is None else sharding.owners
 
@@ -42,7 +46,13 @@ def flatten(tensor: Wrapper) -> Flat:
     numbers = *tensor.shape, *tensor.stride()
     if isinstance(tensor, Gathered):
         return Flat((Gathered,), numbers, (tensor.value,))
-    assert isinstance(tensor, Lazy)
+    if isinstance(tensor, Deferred):
+        return _flatten_deferred(_as_term(tensor), numbers)
+    if not isinstance(tensor, Lazy):
+        raise ValueError(
+            "a DTensor of sharded tokens cannot pass the edge of a compiled graph; give the "
+            "tensor-parallel plan use_local_output=True there"
+        )
     contents, mask = tensor.contents, tensor.structure
     dim = None if contents.sharding is None else contents.sharding.dim
     kinds, data = ("", ()) if mask is None else (mask.spec, mask.data)
@@ -59,6 +69,9 @@ def unflatten(flat: Flat, owners: Owners | None) -> Tensor:
     if kind is Sharded:
         assert sharding is not None
         return wrap(tensors[0], spec_of(sharding, shape, strides, form[1]))
+    if kind is Deferred:
+        assert sharding is not None
+        return _unflatten_deferred(form, tensors, sharding, shape, strides)
     example, handle, *data = tensors
 
     def build() -> Tensor:
@@ -70,6 +83,32 @@ def unflatten(flat: Flat, owners: Owners | None) -> Tensor:
 
     structure = Mask(form[1], tuple(data)) if form[1] else None
     return Lazy(shape, example, Contents(build, structure, form[2], sharding))
+
+
+def _as_term(tensor: Deferred) -> Deferred:
+    """One that has been computed is its value alone."""
+    return tensor if tensor.is_pending else Deferred.of(tensor.unwrapped(), tensor.origin)  # type: ignore[arg-type]
+
+
+def _flatten_deferred(tensor: Deferred, numbers: tuple[int, ...]) -> Flat:
+    (program, inputs), origin = tensor.program(), tensor.origin
+    form = Deferred, tensor.sharding.dim, program.name, origin.is_head, origin.saves_memory
+    return Flat(form, numbers, (tensor.example.detach(), *map(to_local, inputs)))
+
+
+def _unflatten_deferred(
+    form: Any, tensors: Sequence[Tensor], sharding: Sharding, shape: Any, strides: Any
+) -> Deferred:
+    (_, name, is_head, saves_memory), (example, *inputs) = form, tensors
+    program = program_named(name)
+    inputs[: program.rows] = [from_local(each, sharding) for each in inputs[: program.rows]]
+    terms: list[Any] = list(map(Input, inputs))
+    for step in program.steps:
+        terms.append(Node(with_operands(step, lambda each: terms[each.number]), program.widest))
+    tracked = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    origin = Origin(program.width, is_head, saves_memory=saves_memory)
+    outline = torch.empty_strided(shape, strides, device="meta")
+    return Deferred(terms[-1], origin, example.new_empty(example.shape).requires_grad_(tracked), outline)
 
 
 @torch.library.custom_op(

@@ -10,7 +10,7 @@ from torch import Tensor
 from seqweave import _torch
 from seqweave.sharded import aliases
 from seqweave.sharded.lazy import Lazy
-from seqweave.sharded.tensor import Wrapper, to_local
+from seqweave.sharded.tensor import Sharded, Wrapper, to_local
 
 _REFUSAL = (
     "a view of a sharded tensor had to be gathered, so it is a copy, and it passes the edge of a "
@@ -74,7 +74,7 @@ class Edges:
 
 def _has_memory(value: Any) -> bool:
     if isinstance(value, Wrapper):
-        return not isinstance(value, Lazy)
+        return isinstance(value, (Sharded, aliases.Gathered))
     return isinstance(value, Tensor) and not _torch.dispatch.has_own_dispatch(type(value))
 
 

@@ -20,8 +20,9 @@ from torch import Tensor, fx, nn
 from seqweave import _torch, markers, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.nested import find
-from seqweave.sharded import aliases, call, flat, gradients, graph_edges, traced
+from seqweave.sharded import aliases, call, flat, gradients, graph_edges, runs, traced
 from seqweave.sharded.averaging import always, by_running_ddp
+from seqweave.sharded.deferred import Deferred
 from seqweave.sharded.dispatch import state
 from seqweave.sharded.flat import Flat
 from seqweave.sharded.lazy import Lazy
@@ -131,7 +132,10 @@ class _Boundary:
     def _placed(self, parts: Flat, index: int, of_owners: bool) -> Flat:
         def place(field: int) -> tuple[Any, ...]:
             return tuple(
-                each if isinstance(each, int) else self._add(each, (index, of_owners, field, at))
+                # A symbol that one trace has fixed is a plain number in the next.
+                int(each)
+                if field == 1 and runs.is_static(each)
+                else self._add(each, (index, of_owners, field, at))
                 for at, each in enumerate(parts[field])
             )
 
@@ -292,8 +296,13 @@ def _tie_sizes(value: Any) -> None:
 
 
 def _built(value: Any) -> Any:
-    while isinstance(value, (Lazy, aliases.Gathered)):
+    if isinstance(value, Deferred) and value.origin.is_head and value.is_pending:
+        return value
+    origin = value.origin if isinstance(value, Deferred) and value.origin.is_head else None
+    while isinstance(value, (Lazy, aliases.Gathered, Deferred)):
         value = value.unwrapped()
+    if origin and isinstance(value, Sharded) and value.sharding.dim < value.ndim - 1:
+        return Deferred.of(value, origin)  # so that it still leaves the model sharded
     if isinstance(value, Tensor):
         aliases.pull(value)
     return value

@@ -18,6 +18,7 @@ from torch.utils import checkpoint
 from seqweave import _torch, patches, scope
 from seqweave.nested import find, replace
 from seqweave.sharded import call, gradients, graph_pass, opaque
+from seqweave.sharded.deferred import Deferred
 from seqweave.sharded.dispatch import gather_first, state, with_values
 from seqweave.sharded.redistribute import full_tensors, local_part
 from seqweave.sharded.rulebook import Function
@@ -59,6 +60,8 @@ def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _reentrant(apply, *args)
         if not find((args, kwargs), Wrapper):
             return _made_whole(apply(*args, **kwargs))
+        if _torch.data_parallel.passes_through(cls) and any(map(_is_pending, args)):
+            return _past_deferred(cls, args)
         run = functools.partial(_apply_to_values, cls, apply)
         return with_values(run, args, kwargs, cls, not _torch.data_parallel.passes_through(cls))
     finally:
@@ -73,6 +76,22 @@ def _apply_to_values(cls: Any, apply: Function, args: Any, kwargs: dict[str, Any
     if _torch.compiler.is_traced_function(cls):
         return _through_rules(cls, args)
     return opaque.apply_function(cls, lambda *a, **k: _made_whole(apply(*a, **k)), args, kwargs)
+
+
+def _is_pending(value: Any) -> bool:
+    return isinstance(value, Deferred) and value.is_pending
+
+
+def _past_deferred(cls: Any, args: Any) -> tuple[Any, ...]:
+    """A deferred tensor stays so, and what it is computed from passes through in its place."""
+    groups = [each.rows() if _is_pending(each) else [each] for each in args[1:]]
+    results = iter(cls.apply(args[0], *[each for group in groups for each in group]))
+    return tuple(
+        each.with_rows([next(results) for _ in group], each.outline)
+        if _is_pending(each)
+        else next(results)
+        for each, group in zip(args[1:], groups, strict=True)
+    )
 
 
 def _made_whole(result: Any) -> Any:
@@ -121,6 +140,7 @@ def _through_rules(cls: Any, args: Sequence[Any]) -> Any:
 
 
 def _plain_or_sharded(value: Any) -> Any:
+    value = value.unwrapped() if isinstance(value, Deferred) else value
     return value if type(value) is Sharded else full_tensors(value)
 
 

@@ -54,7 +54,10 @@ def on_own_tokens(
     places = _parameter_places(module)
     wholes = [*[each for each in tensors if id(each) not in parts], *[p for *_, p in places]]
     trained = list({id(each): each for each in wholes if gradients.needs_gradient(each)}.values())
-    reduced = gradients.together(gradients.total, trained, cp, ask=not uses_all_weights)
+    if uses_all_weights:  # each is summed, and its part freed, before the next
+        reduced: Sequence[Tensor] = [gradients.replicated(each, cp) for each in trained]
+    else:
+        reduced = gradients.together(gradients.total, trained, cp, ask=True)
     parts.update(zip(map(id, trained), reduced, strict=True))
 
     first_node = _torch.autograd.next_sequence_number()

@@ -69,7 +69,7 @@ def with_zero(enable, folder, stage):
     with deepspeed_on_cpus():
         from deepspeed import zero
 
-        trainer = build(folder, deepspeed=config, **options)
+        trainer = build(folder, deepspeed=config, use_cpu=False, **options)
         enable(trainer)
         with no_gathers():
             trainer.train()

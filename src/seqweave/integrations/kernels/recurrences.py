@@ -15,13 +15,25 @@ from seqweave.layouts.layout import Layout
 from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.scan import scan
 from seqweave.sharded.library_functions import kernel_rule
-from seqweave.sharded.redistribute import align
-from seqweave.sharded.rulebook import Function, collective
+from seqweave.sharded.redistribute import align, full_tensors
+from seqweave.sharded.rulebook import Function, collective, decomposition
+from seqweave.sharded.rules.kv_buffers import FEW_TOKENS
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import from_local
 
 # transformers hands a forward's keywords to every kernel. These change with each batch.
 _PER_BATCH = "max_length_q", "max_length_k", "num_items_in_batch"
+
+
+@decomposition(
+    "transformers:torch_recurrent_gated_delta_rule fla:fused_recurrent_gated_delta_rule",
+    "transformers:recurrent_kimi_delta_attention fla:fused_recurrent_kda",
+)
+def few_steps(function: Function, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A draft's last tokens are stepped one by one. Each rank does that, so the state stays whole."""
+    if query.size(1) >= FEW_TOKENS:
+        return NotImplemented
+    return function(*full_tensors((query, *args)), **full_tensors(kwargs))
 
 
 def _shards(function: Function, sharding: Sharding, *tensors: Tensor) -> list[Tensor]:

@@ -93,7 +93,7 @@ class GroupedAccelerator:
             gather_for_metrics=inside(gathering),
             save_state=inside(self.each_rank),
             load_state=self._load_state,
-            _prepare_deepspeed=inside(self.each_rank),  # whose batch size counts every rank
+            _prepare_deepspeed=self._prepare_deepspeed,
         )
 
     def each_rank(self) -> AbstractContextManager[None]:
@@ -124,6 +124,18 @@ class GroupedAccelerator:
     ) -> Any:
         self.shard(model)
         return prepare(model, *args, **kwargs)
+
+    def _prepare_deepspeed(self, prepare: Callable[..., Any], *args: Any) -> Any:
+        """DeepSpeed checks its batch size against the ranks, over all of which it averages."""
+
+        def fill(process: Callable[..., Any], *given: Any, **values: Any) -> Any:
+            if "train_batch_size" in values and "config" not in values:  # or it calls itself
+                values["train_batch_size"] *= self._replicas.size
+            return process(*given, **values)
+
+        with ExitStack() as undo:
+            wrap(self._accelerator.deepspeed_plugin, undo, deepspeed_config_process=fill)
+            return prepare(*args)
 
     def _prepare_scheduler(self, prepare: Callable[..., Any], scheduler: Any) -> Any:
         """accelerate steps a scheduler once for each process in its global state."""

@@ -27,6 +27,7 @@ class CallTokens(NamedTuple):
     layout: Layout | None = None  # `None`: they are not split
     batch: int = 0
     by_samples: bool = False  # each rank has whole samples instead
+    is_scored: bool = False  # in training, with labels
 
     def layout_of(self, length: int) -> Any:
         """As a marker takes it, if the length is these tokens'."""
@@ -101,6 +102,7 @@ class Habits(NamedTuple):
 
     mask: Mask | None
     width: int  # 0 unless its tokens mix by self-attention alone
+    has_head: bool
 
     @classmethod
     def of(cls, model: Any) -> Habits:
@@ -110,7 +112,8 @@ class Habits(NamedTuple):
         is_plain &= any(hasattr(each, "is_causal") for each in modules)
         is_plain &= not any(isinstance(each, nn.Conv1d) for each in modules)
         is_plain &= not getattr(model.config, "is_encoder_decoder", False)
-        return cls(_usual_mask(model), getattr(config, "hidden_size", 0) if is_plain else 0)
+        width = getattr(config, "hidden_size", 0) if is_plain else 0
+        return cls(_usual_mask(model), width, model.get_output_embeddings() is not None)
 
 
 def _usual_mask(model: Any) -> Mask | None:

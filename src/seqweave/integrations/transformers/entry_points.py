@@ -17,10 +17,10 @@ from seqweave.integrations.transformers import (
     attention_interface,
     call_tokens,
     experts,
+    head,
     indexers,
     mask_copies,
     mask_interface,
-    released_logits,
 )
 from seqweave.models import inputs
 from seqweave.models.route import ShardedRoute
@@ -31,13 +31,11 @@ nested.CLOSED.append(Cache)  # outputs are gathered, but not a cache among them
 
 def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -> None:
     parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-    if not route.sharded_outputs and released_logits.were_dropped(parts[0]):
-        names = inputs.positional_names(parts[0])
-        hooks.override(parts[0], "forward", released_logits.drop, names, undo=undo)
     if route.cp.size == 1:
         return
     patches.once(_patch_transformers)
-    experts.install(model, undo)
+    experts.install(model, route.save_memory, undo)
+    head.install(parts, route.save_memory, undo)
     indexers.install(model, undo)
     route.shard_at_blocks(model, undo, partial(call_tokens.block_layout, route.cp.size))
     for module in model.modules():
@@ -80,8 +78,9 @@ def _forward(
     """A graph starts here, so that the layout is built inside it from a symbolic length."""
     outer = call.current.cell.value
     try:
-        _enter(route, habits, part.config, names, args, kwargs)
-        return forward(*args, **kwargs)
+        is_scored = _enter(route, habits, part, names, args, kwargs)
+        output = forward(*args, **kwargs)
+        return head.with_sharded_logits(output) if is_scored else output
     finally:
         _leave(outer)
 
@@ -90,17 +89,21 @@ def _forward(
 def _enter(
     route: ShardedRoute,
     habits: call_tokens.Habits,
-    config: Any,
+    part: Any,
     names: Any,
     args: Any,
     kwargs: dict[str, Any],
-) -> None:
+) -> bool:
+    """Whether a language model is being trained on labels."""
     if call_tokens.running() is None:
         mask_copies.share(True)
-    tokens = call_tokens.choose(route, habits, config, inputs.by_name(names, args, kwargs))
+    given = inputs.by_name(names, args, kwargs)
+    tokens = call_tokens.choose(route, habits, part.config, given)
+    tokens = tokens._replace(is_scored=habits.has_head and part.training and given.get("labels") is not None)
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
     scope.assign(call.current.cell, "value", call.current.cell.value._replace(hints=tokens))
+    return tokens.is_scored
 
 
 @_torch.compiler.never_compiled

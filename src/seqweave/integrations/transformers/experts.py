@@ -7,8 +7,10 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
 from seqweave import _torch, hooks
@@ -22,10 +24,11 @@ from seqweave.sharded.tensor import Wrapper
 # Those that take `(hidden states, experts, weights)` as `use_experts_implementation`'s do.
 _UNDECORATED = "transformers:DbrxExperts", "transformers:SwitchTransformersExperts"
 
+_TILES = 16
 _templates: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
 
-def install(model: nn.Module, undo: ExitStack) -> None:
+def install(model: nn.Module, saves_memory: bool, undo: ExitStack) -> None:
     firsts: dict[Any, nn.Module] = {}
     for module in model.modules():
         is_decorated = getattr(type(module).forward, "__globals__", None) is vars(moe)
@@ -34,11 +37,13 @@ def install(model: nn.Module, undo: ExitStack) -> None:
             kind = *map(type, module.modules()), id(getattr(module, "config", module))
             first = firsts.setdefault(kind, module)
             _templates[name := str(id(first))] = first
-            hooks.override(module, "forward", _forward, name, undo=undo)
+            hooks.override(module, "forward", _forward, name, saves_memory, undo=undo)
 
 
 @functools.partial(_torch.compiler.never_compiled, callees=False)
-def _forward(module: Any, forward: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    module: Any, forward: Function, name: str, saves_memory: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     if is_dynamo_compiling():
         if kwargs or list(module.children()) != list(module.modules())[1:] or not _is_stock(module):
             return forward(*args, **kwargs)
@@ -46,14 +51,25 @@ def _forward(module: Any, forward: Function, name: str, /, *args: Any, **kwargs:
         return _in_graph(name, dict(module.named_parameters()), settings, args)
     if not find((args, kwargs), Wrapper) or not _is_stock(module):
         return forward(*args, **kwargs)
+    if saves_memory and not kwargs and all(isinstance(each, Tensor) for each in args):
+        forward = functools.partial(_in_tiles, forward)
     return opaque.run_declared(module, forward, args, kwargs, uses_all_weights=_is_stacked(module))
+
+
+def _in_tiles(forward: Function, *rows: Tensor) -> Tensor:
+    """Each token has a copy for each of its experts."""
+    if len({len(each) for each in rows}) > 1:
+        return forward(*rows)
+    run = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+    tiles = zip(*[each.chunk(_TILES) for each in rows], strict=True)
+    return torch.cat([run(*each) for each in tiles])
 
 
 def _is_stock(module: Any) -> bool:
     """Whether all the code that it will run is transformers' or torch's, on this rank alone."""
     if getattr(module, "_is_expert_parallel", False) or not is_stock(type(module).forward):
         return False
-    own = vars(module)["_seqweave_overrides"][0]
+    own = vars(module)[hooks.OVERRIDES][0]
     if not own.of_class and not is_stock(getattr(own.method, "__wrapped__", own.method)):
         return False
     if hasattr(module, "_apply_gate"):

@@ -67,7 +67,9 @@ def choose(
 
     def best(spec: AttentionSpec) -> Strategy:
         if checked.backend.has_lse:
-            return cost.cheapest(spec, cp_group.config, cluster, cp_group.hosts)
+            saves = cp_group.saving_memory and not (arguments.may_keep or arguments.room)
+            pick = cost.smallest if saves else cost.cheapest
+            return pick(spec, cp_group.config, cluster, cp_group.hosts)
         return single_pass_strategy(spec, cp_group, checked.backend, arguments)
 
     strategy = best(spec)

@@ -10,6 +10,7 @@ from torch import Tensor
 from seqweave.sharded.redistribute import align
 from seqweave.sharded.rulebook import Function, collective
 from seqweave.sharded.rules.reductions import sum_over_ranks
+from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local
 
 
@@ -43,10 +44,17 @@ def class_loss(
     if reduction == "none":
         return from_local(losses, sharding)
 
-    exact = torch.promote_types(losses.dtype, torch.float32)
-    counts = own != ignore_index if numbered else torch.ones_like(losses)
-    if numbered and weight is not None:
-        counts = counts * weight[own * counts]
-    sums = torch.stack([losses.sum(dtype=exact), counts.sum(dtype=exact)])
-    sums = sum_over_ranks(sums, sharding)
-    return (sums[0] / (sums[1] if reduction == "mean" else 1)).to(losses.dtype)
+    counts = counted(own, weight, ignore_index) if numbered else torch.ones_like(losses)
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return reduced(total, counts, sharding, reduction).to(losses.dtype)
+
+
+def counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """What each token adds to the divisor of a mean."""
+    counts = target != ignore_index
+    return counts if weight is None else counts * weight[target * counts]
+
+
+def reduced(total: Tensor, counts: Tensor, sharding: Sharding, reduction: str) -> Tensor:
+    sums = sum_over_ranks(torch.stack([total, counts.sum(dtype=total.dtype)]), sharding)
+    return sums[0] / (sums[1] if reduction == "mean" else 1)

@@ -1,0 +1,242 @@
+"""Run token-wise operations a tile of tokens at a time, so that their temporaries stay small."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seqweave import _torch
+from seqweave.backends.protocol import at_least_float32
+
+_SHARE = 8  # a tile's widest tensor is at most so many times smaller than all the tokens' inputs
+_programs: dict[str, Program] = {}  # by the names that graphs have for them
+
+
+class Value(NamedTuple):
+    """Counts a program's rows, then its weights, and then its steps' results."""
+
+    number: int
+
+
+class Step(NamedTuple):
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    autocast: torch.dtype | None
+
+    def __call__(self, device: str, value_of: Callable[[Any], Any]) -> Tensor:
+        enabled = self.autocast is not None
+        changes = enabled or torch.is_autocast_enabled(device)
+        with torch.autocast(device, self.autocast, enabled, False) if changes else _NOTHING:
+            named = {name: value_of(each) for name, each in self.kwargs}
+            return self.function(*map(value_of, self.args), **named)
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its first `rows` inputs, and its result, have a row for each token."""
+
+    steps: tuple[Step, ...]
+    rows: int
+    width: int  # the model's
+    widest: int  # of its values
+    least_rows: int  # in a tile, below which a matrix product waits for its weights
+
+    @cached_property
+    def name(self) -> str:
+        steps = [(each.function.__qualname__, *each[1:]) for each in self.steps]
+        text = repr((steps, self.rows, self.width, self.widest, self.least_rows))
+        _programs[name := hashlib.sha256(text.encode()).hexdigest()] = self
+        return name
+
+    @cached_property
+    def _last_reads(self) -> dict[int, int]:
+        operands = [(*step.args, *dict(step.kwargs).values()) for step in self.steps]
+        return {x.number: at for at, own in enumerate(operands) for x in own if type(x) is Value}
+
+    def __call__(self, *inputs: Tensor, totals: Mapping[int, Tensor] = {}) -> Tensor:
+        """Backward adds a linear layer's gradient straight to its weight's entry in `totals`."""
+        values: list[Any] = list(inputs)
+        device = inputs[0].device.type
+        for at, step in enumerate(self.steps):
+            if step.function is functional.linear and step.args[1].number in totals:
+                step = step._replace(function=partial(_Linear.apply, totals[step.args[1].number]))
+            values.append(step(device, lambda x: values[x.number] if type(x) is Value else x))
+            for number in [n for n, last in self._last_reads.items() if last == at]:
+                values[number] = None
+        return values[-1]
+
+    def tiles(self, inputs: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
+        """A rank with no token still has one."""
+        tokens = len(inputs[0])
+        size = max(self.least_rows, tokens * self.width // (_SHARE * self.widest), 1)
+        for start in range(0, tokens or 1, size):
+            own = slice(start, start + size)
+            yield own, [*[each[own] for each in inputs[: self.rows]], *inputs[self.rows :]]
+
+
+class _Linear(torch.autograd.Function):
+    """Autograd would make one more gradient of the weight's whole size for each tile."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, rows: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        ctx.total = total
+        ctx.save_for_backward(rows, weight)
+        return functional.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = (each.to(upstream.dtype) for each in ctx.saved_tensors)
+        if ctx.total.dtype == upstream.dtype:
+            ctx.total.addmm_(upstream.T, rows)
+        else:
+            step = max(weight.size(1), -(-len(weight) // _SHARE))
+            for total, part in zip(ctx.total.split(step), upstream.split(step, 1), strict=True):
+                total += part.T @ rows
+        _, for_rows, _, for_bias = ctx.needs_input_grad
+        bias = upstream.sum(0) if for_bias else None
+        return None, upstream @ weight if for_rows else None, None, bias
+
+
+def program_named(name: str) -> Program:
+    return _programs[name]
+
+
+def in_tiles(program: Program, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Backward computes each tile again. `like` has the result's dtype and features."""
+    result = _torch.autograd.builtin_apply(_InTiles)(program, like, *inputs)
+    # Only now, since a checkpoint's replay stops as soon as the inputs have been saved.
+    if not torch.compiler.is_compiling():
+        _fill(program, inputs, result.detach())
+    return result
+
+
+def sum_in_tiles(program: Program, inputs: Sequence[Tensor]) -> Tensor:
+    """Of the result. Its gradient is one number, so forward finds all the others as it goes."""
+    needs = [each.requires_grad and torch.is_grad_enabled() for each in inputs]
+    return _torch.autograd.builtin_apply(_SumInTiles)(program, needs, *inputs)
+
+
+class _InTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, like: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.program = program
+        ctx.save_for_backward(*inputs)
+        if torch.compiler.is_compiling():
+            return _forward_op(program.name, inputs, like)
+        return _empty_result(inputs, like)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        _, *found = _gradients(ctx.program, inputs, needs, upstream)
+        return None, None, *_finished(found, [each.dtype for each in inputs], needs)
+
+
+class _SumInTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, needs: list[bool], *inputs: Tensor) -> Tensor:
+        total, *found = _gradients(program, inputs, needs, None)
+        ctx.needs, ctx.dtypes = needs, [each.dtype for each in inputs]
+        # Until it is scaled, a sum may be too large for float16.
+        dtypes = [x.dtype for x, needed in zip(inputs, needs, strict=True) if needed]
+        pairs = zip(found, dtypes, strict=True)
+        ctx.save_for_backward(*[x if own == torch.float16 else x.to(own) for x, own in pairs])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        scaled = [each * upstream for each in ctx.saved_tensors]
+        return None, None, *_finished(scaled, ctx.dtypes, ctx.needs)
+
+
+def _finished(found: list[Tensor], dtypes: Any, needs: Any) -> list[Tensor | None]:
+    if torch.is_grad_enabled():
+        raise ValueError("a parallel model has no second derivatives; drop create_graph=True")
+    return [found.pop(0).to(own) if needed else None for own, needed in zip(dtypes, needs, strict=True)]
+
+
+def _empty_result(inputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    return like.new_empty(inputs[0].size(0), *like.shape[1:])
+
+
+@torch.no_grad()
+def _fill(program: Program, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
+    for own, tile in program.tiles(inputs):
+        result[own] = program(*tile)
+    return result
+
+
+def _gradients(
+    program: Program, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor | None
+) -> list[Tensor]:
+    """The result's sum, and the gradients that are needed: with no `upstream`, those of that sum."""
+    if _torch.compiler.detect_fake_mode(inputs) is not None:
+        return _gradients_op(program.name, inputs, needs, upstream)
+    total, *found = _empty_gradients(program, inputs, needs)
+    places = [at for at, needed in enumerate(needs) if needed]
+    totals = {at: x.zero_() for at, x in zip(places, found, strict=True) if at >= program.rows}
+    total.zero_()
+    # Past a checkpoint around this, which would keep nothing of a tile for its backward.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself):
+        for own, tile in program.tiles(inputs):
+            tile = [x.detach().requires_grad_(on) for x, on in zip(tile, needs, strict=True)]
+            result = program(*tile, totals=totals)
+            if upstream is None:
+                total += (result := result.sum(dtype=total.dtype)).detach()
+            if not places:
+                continue
+            wanted, given = [tile[at] for at in places], None if upstream is None else upstream[own]
+            parts = torch.autograd.grad(result, wanted, given, allow_unused=True)
+            for at, each, part in zip(places, found, parts, strict=True):
+                if at < program.rows:
+                    each[own] = 0 if part is None else part
+                elif part is not None:
+                    each += part
+    return [total, *found]
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _empty_gradients(
+    program: Program, inputs: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor]:
+    """Many tiles add to a weight's, so that is kept in float32."""
+    found = [inputs[0].new_empty((), dtype=at_least_float32(inputs[0].dtype))]
+    for at, each in enumerate(inputs):
+        dtype = each.dtype if at < program.rows else at_least_float32(each.dtype)
+        found += [each.new_empty(each.shape, dtype=dtype)] if needs[at] else []
+    return found
+
+
+# A graph keeps each loop whole, or the compiler would unroll it and hold all tiles at once.
+
+
+@torch.library.custom_op("seqweave::tiles", mutates_args=())
+def _forward_op(program: str, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
+    return _fill(_programs[program], inputs, _empty_result(inputs, like))
+
+
+@torch.library.custom_op("seqweave::tiles_gradients", mutates_args=())
+def _gradients_op(
+    program: str, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor | None
+) -> list[Tensor]:
+    with _torch.autograd.recording(), torch.no_grad():
+        return _gradients(_programs[program], inputs, needs, upstream)
+
+
+_forward_op.register_fake(lambda program, inputs, like: _empty_result(inputs, like))
+_gradients_op.register_fake(lambda name, *given: _empty_gradients(_programs[name], *given[:2]))

@@ -23,9 +23,11 @@ from seqweave.models.check import check_model
 from seqweave.models.enable import disable_parallelism, enable_parallelism
 from seqweave.models.manual.interception import context_parallel
 from seqweave.models.manual.plans import Gather, Split
+from seqweave.models.serving.serve import serve
 from seqweave.scan import scan
 from seqweave.schedule.clusters import Cluster
 from seqweave.scope import attention_backend
+from seqweave.sharded.caches import shard_cache
 from seqweave.sharded.opaque import token_wise
 
 __version__ = "0.1.0"
@@ -60,6 +62,8 @@ __all__ = [
     "halo",
     "register_backend",
     "scan",
+    "serve",
     "set_attention_backend",
+    "shard_cache",
     "token_wise",
 ]

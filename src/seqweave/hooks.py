@@ -40,6 +40,7 @@ class Undo(contextlib.ExitStack):
     """In a deep copy of a model, its callbacks restore the copy and not the original."""
 
     route: Any = None  # what it undoes, for `check_model`
+    contexts: Any = None  # and the ranks, for a request
 
     def callback(self, callback: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         self.push(partial(_call, partial(callback, *args, **keywords)))

@@ -161,3 +161,36 @@ def _guard_identity_of_local(tracer: Any) -> None:
     variable = tracer.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
     if variable.source is not None:
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
+_callback = private("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+_set_callback = private("torch:_C._dynamo.eval_frame.set_eval_frame", lambda _: None)
+
+
+@functools.partial(never_compiled, callees=False)
+def is_watching() -> bool:
+    """Whether this code runs under `torch.compile`, which will trace the next function it meets."""
+    return bool(_callback())
+
+
+@never_compiled
+def has_compiled_part(model: Any) -> bool:
+    return any(each._compiled_call_impl or hasattr(each, "_orig_mod") for each in model.modules())
+
+
+@functools.partial(never_compiled, callees=False)
+def eagerly(function: Callable[..., Any], inner: Callable[..., Any], *args: Any) -> Any:
+    """Call `function(inner, *args)` past the compiler, which still meets what `inner` calls."""
+    callback = _set_callback(None)
+
+    def resumed(*args: Any, **kwargs: Any) -> Any:
+        _set_callback(callback)
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            _set_callback(None)
+
+    try:
+        return function(resumed, *args)
+    finally:
+        _set_callback(callback)

@@ -46,6 +46,9 @@ class HostChannel:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.calls = 0  # handshakes so far, the same on all ranks
         self.epoch = 0  # even inside a model's forward and after it, odd once that has failed
+        self.requests = 0  # that are open; all the forwards inside one share an epoch
+        self.is_unattended = False  # the peers wait for a request, and would hear no call
+        self.has_devices = False  # each rank has selected its own
         self.notice: Any = None  # the handshake that tells of that failure, until it is awaited
         self.padding: threading.Thread | None = None  # it serves the peers until they get there
         self.script = Script()

@@ -45,6 +45,18 @@ def own_of(groups: Sequence[Sequence[int]], timeout: float | None = None) -> dis
     return built[key]()
 
 
+def has_built(groups: Sequence[Sequence[int]]) -> bool:
+    return repr((groups, None)) in _divisions.get(dist.group.WORLD, ())  # type: ignore[arg-type]
+
+
+def among(ranks: Sequence[int]) -> dist.ProcessGroup:
+    """A group that only its own ranks build, once."""
+    built, key = _divisions.setdefault(dist.group.WORLD, {}), repr(ranks)  # type: ignore[arg-type]
+    if key not in built:
+        built[key] = weakref.ref(dist.new_group(list(ranks), use_local_synchronization=True))
+    return built[key]()
+
+
 def _start() -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":
@@ -76,8 +88,9 @@ def select_devices(host: HostChannel, carried: Collection[str]) -> None:
     `carried` are the types of device whose tensors that group moves.
     """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type not in carried:
+    if accelerator is None or accelerator.type not in carried or host.has_devices:
         return
+    host.has_devices = True  # so that one rank may build a context again by itself
     own = f"{torch.accelerator.current_device_index()} {identity_of(accelerator)}"
     devices = host.all_gather_text("selecting devices", own)
     if all(each.startswith("0 ") for each in devices):

@@ -33,9 +33,20 @@ def open_forward(channel: HostChannel) -> None:
         other = None
     if other not in (None, thread):
         raise two_threads(channel)
-    channel.epoch = (channel.epoch | 1) + 1
+    begin_epoch(channel)
     channel.step, channel.after_model = thread, True
     channel.script.open()
+
+
+def begin_epoch(channel: HostChannel) -> None:
+    """Inside a request, only after a failure. So an error between two forwards is heard."""
+    if channel.is_unattended:
+        raise ValueError(
+            "the other ranks are waiting inside seqweave.serve; make this call through the "
+            "stand-in that it gave, or in a callback through the pipeline that is handed in"
+        )
+    if channel.epoch % 2 or not channel.requests:
+        channel.epoch = (channel.epoch | 1) + 1
 
 
 def close_forward(channel: HostChannel, pad: Pad) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from seqweave import _torch, hooks
 from seqweave.context import ContextParallel
-from seqweave.models import costs, enable, generators
+from seqweave.models import contexts, costs, enable, generators
 from seqweave.models.route import is_parallel, route_of
 from seqweave.nested import find, replace
 from seqweave.sharded.redistribute import full_tensors
@@ -83,7 +83,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
         raise ValueError(f"check_model takes an nn.Module, got {type(model).__name__}")
     model = single = hooks.unwrapped(model)
     route = route_of(model)
-    cp = route.cp if route else enable.context_of(cp)
+    cp = route.cp if route else contexts.context_of(cp)
     gathers: list[tuple[str, str]] = []
     with contextlib.ExitStack() as at_end:
         at_end.callback(generators.give_back, generators.Generators().adopt_first(cp._cp_group))

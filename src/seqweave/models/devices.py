@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,13 +20,18 @@ Copy = tuple[Tensor, Tensor, int]  # an input, its copy, and the copy's version
 _MOVED = "_seqweave_moved"  # on a module: the first device, and this rank's
 _HOOKS = "_hf_hook", "_diffusers_hook"  # accelerate's and diffusers', which move weights in calls
 _OWN_FIELDS = frozenset(vars(nn.Module()))
+_seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def move_to_own(cp: ContextParallel, modules: Sequence[nn.Module]) -> None:
+def move_to_own(
+    cp: ContextParallel, modules: Sequence[nn.Module], sharded: Sequence[nn.Module]
+) -> None:
     """All ranks call this together. If any has put weights on a third device, none moves."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":
         return
+    if all(each in _seen for each in sharded):
+        return  # one rank may enable a model again by itself
     first = torch.device(accelerator.type, 0)
     own = torch.device(accelerator.type, torch.accelerator.current_device_index())
     used = [_devices_of(module, own) for module in modules]
@@ -43,6 +49,7 @@ def move_to_own(cp: ContextParallel, modules: Sequence[nn.Module]) -> None:
             f"{type(module).__name__} is on {first} and cannot move to {own}, as {cause}"
         )
     cp._cp_group.agree(operation, error)
+    _seen.update(sharded)
 
 
 @_torch.compiler.never_compiled

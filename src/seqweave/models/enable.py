@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,8 +11,6 @@ from typing import Any
 from torch import nn
 
 from seqweave import hooks, patches
-from seqweave.config import ContextParallelConfig
-from seqweave.context import ContextParallel
 from seqweave.integrations import (
     kernels,  # noqa: F401  (it fills the table)
     pipelining,
@@ -23,6 +20,8 @@ from seqweave.integrations import (
 from seqweave.integrations.diffusers import cp_plans, pipelines, spatial
 from seqweave.layouts.layout import Layout
 from seqweave.models import devices
+from seqweave.models.contexts import Contexts, contexts_of
+from seqweave.models.guidance import Guidance
 from seqweave.models.manual.forward_pass import check_layout
 from seqweave.models.manual.planned import Planned
 from seqweave.models.manual.wiring import Wiring
@@ -48,6 +47,7 @@ def enable_parallelism(
     sharded_outputs: bool = False,
     components: str | Sequence[str] | None = None,
     broadcast_inputs: bool = False,
+    cfg_degree: int = 1,
     save_memory: bool = False,
 ) -> None:
     """Make each rank compute its share of a model's tokens.
@@ -57,7 +57,8 @@ def enable_parallelism(
 
     Args:
         target: A module, a diffusers pipeline, a `Trainer` or an `Accelerator`.
-        cp: A `ContextParallel`, or a config (ours or diffusers'). By default, all ranks.
+        cp: A `ContextParallel`, or a config (ours or diffusers'). By default, all ranks. A config
+            that is smaller than the world makes groups of neighbours, each with its own inputs.
         config: Another name for `cp`.
         plan: Module paths with their `Split` and `Gather` entries. The model then runs on plain
             shards, so its tokens may mix only in attention.
@@ -69,6 +70,8 @@ def enable_parallelism(
         components: The names of the parts of a pipeline to shard, or "all".
         broadcast_inputs: Give every rank the first rank's inputs and random state, instead of
             comparing them.
+        cfg_degree: With 2, each guidance branch of a denoiser gets half of the ranks. A config's
+            degrees then describe one branch.
         save_memory: Trade time for length. MLPs and norms run in tiles, what backward needs waits
             in the CPU's memory, and attention takes the schedule that holds least.
 
@@ -79,6 +82,8 @@ def enable_parallelism(
         raise ValueError("config is another name for cp; pass one of them")
     cp = config if cp is None else cp
     manual = plan is not None or sharded_inputs
+    if cfg_degree != 1 and (manual or trainers.accepts(target)):
+        raise ValueError("cfg_degree goes with a pipeline or a denoiser, and with no plan")
     if trainers.accepts(target):
         enable = partial(enable_parallelism, plan=plan, layout=layout, components=components)
         enable = partial(enable, sharded_inputs=sharded_inputs, sharded_outputs=sharded_outputs)
@@ -99,25 +104,28 @@ def enable_parallelism(
                 "call disable_parallelism first"
             )
         cp_plans.check_not_parallel(each)
-    check_layout(layout, cp := context_of(cp))
-    if save_memory and cp.size == 1:
+    contexts = contexts_of(cp, cfg_degree, models[0])
+    check_layout(layout, contexts.branch)
+    if save_memory and contexts.branch.size == 1:
         warnings.warn("save_memory=True does nothing on one rank", stacklevel=2)
-    saves = save_memory and cp.size > 1
-    devices.move_to_own(cp, pipelines.every_model_of(target))
+    devices.move_to_own(contexts.whole, pipelines.every_model_of(target), models)
+    denoisers = pipelines.models_of(target) if contexts.pair else ()
     with contextlib.ExitStack() as on_failure:
         for each in models:
             undo = hooks.undo_stack(each, UNDO)
             on_failure.callback(undo.close)
+            undo.contexts, cp = contexts, contexts.branch if each in denoisers else contexts.whole
             if sharded_inputs:
                 Wiring(cp, layout).install(each, undo)
             elif plan is not None and not cp_plans.is_model(each):
                 Planned(each, cp, layout, plan).install(each, undo)
             else:
-                undo.route = ShardedRoute(each, cp, sharded_outputs, broadcast_inputs, layout, saves)
-                _install(undo.route, plan, layout, undo)
+                options = sharded_outputs, broadcast_inputs, layout, save_memory and cp.size > 1
+                undo.route = ShardedRoute(each, cp, *options)
+                _install(undo.route, plan, contexts if each in denoisers else None, undo)
             cp_plans.follow_backends(each, undo, keep_flex=not sharded_inputs)
-        if broadcast_inputs and not isinstance(target, nn.Module):
-            pipelines.broadcast_calls(target, cp)
+        if not isinstance(target, nn.Module) and contexts.whole.size > 1:
+            pipelines.follow_calls(target, contexts.whole if broadcast_inputs else None)
         on_failure.pop_all()
     return None
 
@@ -140,9 +148,12 @@ def disable_parallelism(model: Any) -> None:
 
 
 def _install(
-    route: ShardedRoute, plan: Any, layout: Layout | None, undo: contextlib.ExitStack
+    route: ShardedRoute, plan: Any, branches: Contexts | None, undo: contextlib.ExitStack
 ) -> None:
-    model = route.model
+    model, layout = route.model, route.layout
+    guidance = branches and Guidance(route, branches)
+    if guidance:
+        guidance.split_batches(undo)
     undo.callback(route.lease.release)
     if route.save_memory:
         route.cp._save_memory(1)
@@ -155,25 +166,11 @@ def _install(
         route.shard_at_embeddings(undo)
     else:
         adapter.install(model, route, undo)
-    if route.cp.size > 1:
+    if route.cp.size > 1 or guidance:
         patches.once(interception.patch_torch)
         patches.once(pipelining.patch_stages)
         graph_pass.admit_markers()
         library_functions.intercept(model)
-    return route.wrap(model, "forward", undo)
-
-
-def context_of(cp: Any) -> ContextParallel:
-    if isinstance(cp, ContextParallel):
-        return cp
-    if cp is None or isinstance(cp, ContextParallelConfig):
-        return ContextParallel(cp)
-    if diffusers := sys.modules.get("diffusers"):
-        if isinstance(cp, diffusers.ParallelConfig) and cp.context_parallel_config is not None:
-            cp = cp.context_parallel_config
-        if isinstance(cp, diffusers.ContextParallelConfig):
-            config = ContextParallelConfig(cp.ulysses_degree, cp.ring_degree)
-            return ContextParallel(config, mesh=cp.mesh)
-    raise ValueError(
-        f"cp must be a ContextParallel, a ContextParallelConfig or None, got {type(cp).__name__}"
-    )
+    route.wrap(model, "forward", undo)
+    if guidance:
+        guidance.pair_calls(undo)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -49,6 +49,7 @@ class ShardedRoute:
         self.is_causal = False
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
         self.running: nn.Module | None = None  # the outermost entry point
+        self.guidance: Any = None
         self.first_input: Any = None  # of that call
         self.found_tokens = True  # ever, since a step cache may skip all the blocks of a call
         self.gathers: list[tuple[str, str]] | None = None  # (layer, operation), for `check_model`
@@ -254,6 +255,12 @@ def _embed(
 
 def is_parallel(model: nn.Module) -> bool:
     return any(UNDO in vars(module) for module in model.modules())
+
+
+def contexts_in(models: Iterable[nn.Module]) -> list[ContextParallel]:
+    """Of the parallel modules among these. The first spans all the ranks of a request."""
+    found = [vars(each)[UNDO].contexts for each in models if UNDO in vars(each)]
+    return sorted({cp: None for each in found for cp in each.all}, key=lambda cp: -cp.size)
 
 
 def route_of(model: nn.Module) -> ShardedRoute | None:

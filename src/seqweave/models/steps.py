@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,11 +12,19 @@ import torch
 from torch import nn
 
 from seqweave import _torch, hooks, host_copies, scope
+from seqweave.comm import steps
 from seqweave.context import ContextParallel
+from seqweave.errors import CommunicationError
 from seqweave.integrations import trainers
 from seqweave.models import devices
 
 _open = scope.PerThread(())  # the contexts that have a step open
+_OPENING = "a model's forward"
+_ALONE = (
+    "If this rank called the model by itself, as in validation on the main process alone: call "
+    "seqweave.disable_parallelism(model) before that, and enable_parallelism again after it. "
+    "One rank may do both by itself."
+)
 
 
 class Step:
@@ -48,6 +57,27 @@ class Step:
         else:
             self.cp._fail_forward(error)
             trainers.advise(error)
+            if isinstance(error, CommunicationError) and str(error).startswith(_OPENING):
+                error.args = (f"{error}\n{_ALONE}",)
+
+
+@contextlib.contextmanager
+def request(contexts: Iterable[ContextParallel]) -> Iterator[None]:
+    """Encloses several calls of models. An error between two of them reaches the peers too."""
+    groups = {channel: cp for cp in contexts if (channel := cp._cp_group.peers)}
+    for channel in groups:
+        steps.begin_epoch(channel)
+    for channel in groups:
+        channel.requests += 1
+    try:
+        yield
+    except BaseException as error:
+        for cp in groups.values():
+            cp._fail_forward(error)
+        raise
+    finally:
+        for channel in groups:
+            channel.requests -= 1
 
 
 def keep_in_step(model: nn.Module, cp: ContextParallel, undo: ExitStack) -> None:

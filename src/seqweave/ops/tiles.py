@@ -65,7 +65,7 @@ class Program:
         operands = [(*step.args, *dict(step.kwargs).values()) for step in self.steps]
         return {x.number: at for at, own in enumerate(operands) for x in own if type(x) is Value}
 
-    def __call__(self, *inputs: Tensor, totals: Mapping[int, Tensor] = {}) -> Tensor:
+    def __call__(self, *inputs: Tensor, totals: Mapping[int, list[Tensor]] = {}) -> Tensor:
         """Backward adds a linear layer's gradient straight to its weight's entry in `totals`."""
         values: list[Any] = list(inputs)
         device = inputs[0].device.type
@@ -90,7 +90,7 @@ class _Linear(torch.autograd.Function):
     """Autograd would make one more gradient of the weight's whole size for each tile."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, rows: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    def forward(ctx: Any, total: list[Tensor], rows: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.total = total
         ctx.save_for_backward(rows, weight)
         return functional.linear(rows, weight, bias)
@@ -98,11 +98,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = (each.to(upstream.dtype) for each in ctx.saved_tensors)
-        if ctx.total.dtype == upstream.dtype:
-            ctx.total.addmm_(upstream.T, rows)
-        else:
-            step = max(weight.size(1), -(-len(weight) // _SHARE))
-            for total, part in zip(ctx.total.split(step), upstream.split(step, 1), strict=True):
+        for total, part in zip(ctx.total, _pieces(upstream, 1, ctx.total), strict=True):
+            if total.dtype == part.dtype:
+                total.addmm_(part.T, rows)
+            else:
                 total += part.T @ rows
         _, for_rows, _, for_bias = ctx.needs_input_grad
         bias = upstream.sum(0) if for_bias else None
@@ -149,10 +148,7 @@ class _SumInTiles(torch.autograd.Function):
     def forward(ctx: Any, program: Program, needs: list[bool], *inputs: Tensor) -> Tensor:
         total, *found = _gradients(program, inputs, needs, None)
         ctx.needs, ctx.dtypes = needs, [each.dtype for each in inputs]
-        # Until it is scaled, a sum may be too large for float16.
-        dtypes = [x.dtype for x, needed in zip(inputs, needs, strict=True) if needed]
-        pairs = zip(found, dtypes, strict=True)
-        ctx.save_for_backward(*[x if own == torch.float16 else x.to(own) for x, own in pairs])
+        ctx.save_for_backward(*found)
         return total
 
     @staticmethod
@@ -184,10 +180,10 @@ def _gradients(
     """The result's sum, and the gradients that are needed: with no `upstream`, those of that sum."""
     if _torch.compiler.detect_fake_mode(inputs) is not None:
         return _gradients_op(program.name, inputs, needs, upstream)
-    total, *found = _empty_gradients(program, inputs, needs)
     places = [at for at, needed in enumerate(needs) if needed]
-    totals = {at: x.zero_() for at, x in zip(places, found, strict=True) if at >= program.rows}
-    total.zero_()
+    for_rows = {at: inputs[at].new_empty(inputs[at].shape) for at in places if at < program.rows}
+    totals = {at: _zeros_for(inputs[at]) for at in places if at >= program.rows}
+    total = inputs[0].new_zeros((), dtype=at_least_float32(inputs[0].dtype))
     # Past a checkpoint around this, which would keep nothing of a tile for its backward.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself):
         for own, tile in program.tiles(inputs):
@@ -199,27 +195,40 @@ def _gradients(
                 continue
             wanted, given = [tile[at] for at in places], None if upstream is None else upstream[own]
             parts = torch.autograd.grad(result, wanted, given, allow_unused=True)
-            for at, each, part in zip(places, found, parts, strict=True):
-                if at < program.rows:
-                    each[own] = 0 if part is None else part
+            for at, part in zip(places, parts, strict=True):
+                if at in for_rows:
+                    for_rows[at][own] = 0 if part is None else part
                 elif part is not None:
-                    each += part
-    return [total, *found]
+                    for each, piece in zip(totals[at], _pieces(part, 0, totals[at]), strict=True):
+                        each += piece
+    for_weights = [_joined(pieces, inputs[at]) for at, pieces in totals.items()]
+    return [total, *for_rows.values(), *for_weights]
 
 
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _empty_gradients(
-    program: Program, inputs: Sequence[Tensor], needs: Sequence[bool]
-) -> list[Tensor]:
-    """Many tiles add to a weight's, so that is kept in float32."""
-    found = [inputs[0].new_empty((), dtype=at_least_float32(inputs[0].dtype))]
-    for at, each in enumerate(inputs):
-        dtype = each.dtype if at < program.rows else at_least_float32(each.dtype)
-        found += [each.new_empty(each.shape, dtype=dtype)] if needs[at] else []
-    return found
+def _zeros_for(weight: Tensor) -> list[Tensor]:
+    """Many tiles add to its gradient, so in float32; and in pieces, which are rounded in turn."""
+    dtype = at_least_float32(weight.dtype)
+    pieces = weight.chunk(_SHARE) if weight.ndim == 2 and dtype != weight.dtype else [weight]
+    return [each.new_zeros(each.shape, dtype=dtype) for each in pieces]
+
+
+def _pieces(tensor: Tensor, dim: int, like: list[Tensor]) -> Sequence[Tensor]:
+    return tensor.split(list(map(len, like)), dim) if len(like) > 1 else [tensor]
+
+
+def _joined(pieces: list[Tensor], weight: Tensor) -> Tensor:
+    for at in range(len(pieces)):
+        pieces[at] = pieces[at].to(_dtype_of_sum(weight))
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _dtype_of_sum(weight: Tensor) -> torch.dtype:
+    """Until it is scaled, a sum may be too large for float16."""
+    return torch.float32 if weight.dtype == torch.float16 else weight.dtype
 
 
 # A graph keeps each loop whole, or the compiler would unroll it and hold all tiles at once.
@@ -239,4 +248,12 @@ def _gradients_op(
 
 
 _forward_op.register_fake(lambda program, inputs, like: _empty_result(inputs, like))
-_gradients_op.register_fake(lambda name, *given: _empty_gradients(_programs[name], *given[:2]))
+
+
+@_gradients_op.register_fake
+def _(program: str, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Any) -> list[Tensor]:
+    found = [inputs[0].new_empty((), dtype=at_least_float32(inputs[0].dtype))]
+    for at, each in enumerate(inputs):
+        dtype = each.dtype if at < _programs[program].rows else _dtype_of_sum(each)
+        found += [each.new_empty(each.shape, dtype=dtype)] if needs[at] else []
+    return found

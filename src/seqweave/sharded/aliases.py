@@ -19,7 +19,7 @@ from seqweave import _torch
 from seqweave.nested import replace
 from seqweave.sharded.call import current, report_gather
 from seqweave.sharded.redistribute import full_tensor, local_part, take
-from seqweave.sharded.tensor import Sharded, Wrapper, empty_whole, to_local, wrap
+from seqweave.sharded.tensor import Sharded, Wrapper, data_of, empty_whole, to_local, wrap
 
 Stamp = tuple[int | None, int]  # a tensor's version, and the writes that were noted for its storage
 
@@ -133,7 +133,7 @@ def exposed(tensor: Sharded) -> Tensor:
 
 
 def link(new: Link, copy: Tensor) -> None:
-    storage = to_local(copy).untyped_storage()
+    storage = data_of(copy).untyped_storage()
     if id(storage) not in links:
         links[id(storage)] = []
         weakref.finalize(storage, links.pop, id(storage), None)
@@ -141,7 +141,7 @@ def link(new: Link, copy: Tensor) -> None:
 
 
 def links_of(tensor: Tensor) -> list[Link]:
-    data = to_local(tensor)
+    data = data_of(tensor)
     if not links or isinstance(data, Wrapper) or data.layout is not torch.strided:
         return []
     return links.get(id(data.untyped_storage()), [])
@@ -170,12 +170,12 @@ def watched(result: Any, known: dict[int, Gathered] | None = None) -> Any:
 
 def note_write(tensor: Tensor) -> None:
     """A rule calls this as it changes a shard. Versions miss `.data` and inference tensors."""
-    storage: Any = to_local(tensor).untyped_storage()
+    storage: Any = data_of(tensor).untyped_storage()
     storage.writes = getattr(storage, "writes", 0) + 1
 
 
 def stamp(tensor: Tensor) -> Stamp:
-    data = to_local(tensor)
+    data = data_of(tensor)
     version = None if data.is_inference() else _torch.dispatch.version(data)
     return version, getattr(data.untyped_storage(), "writes", 0)
 

@@ -30,7 +30,7 @@ from seqweave.sharded.rulebook import (
     Rule,
     binds,
 )
-from seqweave.sharded.tensor import Sharded, Wrapper, share_storage
+from seqweave.sharded.tensor import Inner, Sharded, Wrapper, is_outer, share_storage
 
 # Keywords that rules do not see as they are. torch's parser also takes NumPy's names.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other", "input": "input", "out": "out"}
@@ -168,6 +168,9 @@ def _by_rules(function: Function, key: Any, args: Any, kwargs: dict[str, Any]) -
     if key is None and (numpy := sys.modules.get("numpy")):  # rules count with Python's integers
         args, kwargs = replace((args, kwargs), numpy.integer, int)
     kinds = {type(each) for each in tensors} - {Sharded}
+    if any(map(is_outer, tensors)):
+        args, kwargs = replace((args, kwargs), Sharded, lambda x: x if is_outer(x) else Inner(x))
+        key = None if find((args, kwargs), Inner) else key
     is_custom = not (_torch.dispatch.op_name(function) or "aten.").startswith(_OWN_NAMESPACES)
     if is_custom or any(map(_torch.dispatch.has_own_dispatch, kinds)):
         return RULES[OPAQUE][0].implementation(function, *args, **kwargs)

@@ -18,7 +18,7 @@ from seqweave.sharded.graph_pass import ranks_named
 from seqweave.sharded.lazy import Lazy
 from seqweave.sharded.redistribute import full_tensor, shard
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import Sharded, Wrapper
+from seqweave.sharded.tensor import Sharded, Wrapper, is_outer, wrap
 
 _UNEVEN = 1.25  # times an even share, from which a gather is worth its cost
 
@@ -47,6 +47,11 @@ def enter(tensor: Tensor, ranks: str, layout: Any, dim: int, rebalance: bool = F
         raise ValueError("this version of torch has moved what seqweave needs to compile a model")
     if isinstance(tensor, (Lazy, Deferred)) or _torch.distributed.is_dtensor(tensor):
         return tensor
+    if is_outer(tensor) and tensor.sharding.owners.ranks is not ranks_named(ranks):  # type: ignore[attr-defined]
+        assert isinstance(tensor, Sharded)
+        if dim == tensor.sharding.dim:
+            return tensor
+        return wrap(enter(tensor.local, ranks, layout, dim, rebalance), tensor.spec)
     if isinstance(tensor, Sharded) and not (rebalance and _is_lopsided(tensor, dim)):
         return tensor
     source = tensor.unwrapped() if isinstance(tensor, aliases.Gathered) else tensor

@@ -211,7 +211,8 @@ def signature(values: Any, key: list[Any]) -> Any:
     for each in values:
         kind = type(each)
         if kind is Sharded:
-            if aliases.links and id(each.local.untyped_storage()) in aliases.links:
+            data = each.local if type(each.local) is not Sharded else each.local.local
+            if aliases.links and id(data.untyped_storage()) in aliases.links:
                 return False
             key.append(each.spec)
             lead = each

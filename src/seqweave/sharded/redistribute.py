@@ -105,7 +105,7 @@ def align(tensor: Tensor, sharding: Sharding | None, function: Any) -> Tensor:
         if sharding is not None and own.dim == sharding.dim:
             if own.same_as(sharding):
                 return tensor.local
-            if own.cp is sharding.cp and own.length == sharding.length and sharding.runs:
+            if own.cp is sharding.cp and own.length == sharding.length and sharding.owners.ranges:
                 return _reshard(tensor, sharding)
         if function is not None:
             report_gather(name_of(function))
@@ -116,15 +116,15 @@ def align(tensor: Tensor, sharding: Sharding | None, function: Any) -> Tensor:
 
 
 def _unshard(sharding: Sharding, local: Tensor) -> Tensor:
+    while isinstance(local, Wrapper) and type(local) is not Sharded:
+        local = local.unwrapped()
+    local = full_tensor(local) if type(local) is Sharded else local
     return sharding.cp.unshard(local, sharding.layout, dim=sharding.dim)
 
 
 def _reshard(tensor: Sharded, sharding: Sharding) -> Tensor:
     """Only the rows that change owner travel."""
-    ranges, at = [], 0
-    for rank, count in sharding.runs or ():
-        ranges.append((rank, at, at + count, 1))
-        at += count
+    ranges = sharding.owners.ranges or ()
     return fetch_ranges(tensor.local, sharding.cp, tensor.sharding.layout, ranges, sharding.dim)
 
 

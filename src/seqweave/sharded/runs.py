@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_compiling
 
+from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
 from seqweave.layouts.placements import Placement
 
@@ -61,6 +63,20 @@ def zigzag(length: int, ranks: int) -> Runs:
     heads = [(rank, (size + 1) // 2) for rank, size in enumerate(sizes)]
     tails = [(rank, size - head) for size, (rank, head) in zip(sizes, heads, strict=True)]
     return join([*heads, (ranks - 1, length - sum(sizes)), *tails[::-1]])
+
+
+def cyclic(length: int, ranks: int) -> Layout:
+    """`Layout.striped` by single tokens, as a kind of its own, so that a graph can cut it."""
+    sizes = tuple([(length + ranks - 1 - rank) // ranks for rank in range(ranks)])
+    return Layout(length, sizes, "cyclic", (integers([length, ranks]),))
+
+
+def cut_cyclic(start: int, stop: int, ranks: int) -> list[Runs | Layout]:
+    """The rest of a round, and then whole rounds."""
+    first = operator.index(start % ranks)
+    head = tuple([(rank, 1) for rank in range(first, ranks) if first and start + rank - first < stop])
+    rest = stop - start - len(head)
+    return [*([head] if head else []), *([cyclic(rest, ranks)] if rest > 0 else [])]
 
 
 def owned(runs: Runs, rank: int) -> int:

@@ -35,6 +35,7 @@ class Ranks:
     def __init__(self, cp: ContextParallel, in_graph: bool = False) -> None:
         self.cp, self.in_graph = cp, in_graph
         self.longest = 0  # of the sequences that a model has sharded
+        self.is_outer = False  # its shards may themselves be sharded, over other ranks
         self.has_cache = False  # from `shard_cache`, so that keys are wanted by tokens
         self.has_parameter_hooks = False  # on any rank, so that DDP's average would come too late
         self.recipes: dict[Any, Any] = {}  # by an operation's signature
@@ -137,7 +138,25 @@ class Owners:
             return False
         if _same_parts(self.parts, other.parts):
             return True
+        if any(map(is_cyclic, (*self.parts, *other.parts))):  # it has a run for each token
+            return not self.ranks.in_graph and self.layout == other.layout
         return self.runs is not None and self.runs == other.runs
+
+    @cached_property
+    def ranges(self) -> list[tuple[int, int, int, int]] | None:
+        """`(rank, start, stop, step)`, in each rank's order. None if a graph cannot read them."""
+        found, at, size = [], 0, self.cp.size
+        for part in self.parts:
+            if is_cyclic(part):
+                found += [(rank, at + rank, at + _length(part), size) for rank in range(size)]
+                at += _length(part)
+            elif (own := self.runs_of(part)) is None:
+                return None
+            else:
+                for rank, count in own:
+                    found.append((rank, at, at + count, 1))
+                    at += count
+        return found
 
 
 class Sharding:
@@ -180,6 +199,10 @@ class Sharding:
                 row += _owned(part, self.cp.rank, self.cp.size)
             elif start <= at and end <= stop:
                 kept.append(part)
+            elif at < stop and is_cyclic(part):
+                first, size = start - at if start > at else 0, self.cp.size
+                row += (first + size - 1 - self.cp.rank) // size
+                kept += runs.cut_cyclic(first, (stop if stop < end else end) - at, size)
             elif at < stop:
                 if (own := self.owners.runs_of(part)) is None:
                     return None
@@ -215,6 +238,10 @@ class Sharding:
         return None if found is None else self.at(found[0]).over(found[1])
 
 
+def is_cyclic(part: Part) -> bool:
+    return isinstance(part, Layout) and part.spec == "cyclic"
+
+
 def _length(part: Part) -> int:
     if isinstance(part, tuple):
         return sum([count for _, count in part])
@@ -234,6 +261,8 @@ def _same_parts(some: tuple[Part, ...], others: tuple[Part, ...]) -> bool:
 
 def _same_part(one: Part, other: Part) -> bool:
     if isinstance(one, Layout) and isinstance(other, Layout):
+        if one.spec == other.spec and one.spec in ("cyclic", "zigzag"):
+            return bool(one.length == other.length)
         return one.spec == other.spec and all(map(operator.is_, one.data, other.data))
     if isinstance(one, Layout) or isinstance(other, Layout):
         return False

@@ -127,6 +127,34 @@ def to_local(tensor: Any) -> Any:
     return tensor.local if type(tensor) is Sharded else tensor
 
 
+def data_of(tensor: Any) -> Any:
+    """The tensor that has the memory. A guidance branch's shard is itself sharded."""
+    while type(tensor) is Sharded:
+        tensor = tensor.local
+    return tensor
+
+
+def is_outer(tensor: Any) -> bool:
+    return type(tensor) is Sharded and tensor.sharding.owners.ranks.is_outer
+
+
+class Inner(Wrapper):
+    """A tensor that is sharded within a guidance branch, and so is whole to the outer rules."""
+
+    value: Sharded
+
+    def __new__(cls, value: Sharded) -> Inner:
+        self: Any = _make(cls, value.shape, value.spec.strides, dtype=value.dtype, device=_META)
+        self.value = value
+        return self
+
+    def unwrapped(self) -> Tensor:
+        return self.value
+
+    def like(self) -> Tensor:
+        return self.value.local
+
+
 def dry_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call it on whole tensors with no data, so that torch finds the shapes, strides or error."""
     with _torch.dispatch.without_dispatch_modes() if _hides() else contextlib.nullcontext():

@@ -1,25 +1,26 @@
-"""Which parts of a diffusers pipeline to shard, and how its ranks get the same call."""
+"""Which parts of a diffusers pipeline to shard, and each of its calls as one request."""
 
 from __future__ import annotations
 
 import functools
-import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from seqweave import hooks
+from seqweave import hooks, patches
 from seqweave.context import ContextParallel
+from seqweave.encoding import freeze
 from seqweave.integrations.diffusers import spatial
-from seqweave.models import generators, inputs
-from seqweave.models.steps import Step
+from seqweave.models import generators, inputs, messages
+from seqweave.models.route import UNDO, contexts_in, route_of
+from seqweave.models.steps import Step, request
 from seqweave.nested import leaves
 
 _DENOISERS = "transformer", "unet", "controlnet"  # parts of their names
-_ORIGINAL = "_seqweave_class"
+_BROADCAST = "_seqweave_broadcast"  # on a parallel pipeline
 
 
 def models_of(target: Any, components: str | Sequence[str] | None = None) -> list[nn.Module]:
@@ -73,47 +74,60 @@ def _listed(parts: dict[str, nn.Module]) -> str:
     return ", ".join(sorted(parts)) or "nothing"
 
 
-def broadcast_calls(pipeline: Any, cp: ContextParallel) -> None:
-    """Give every rank the first rank's call, or each would step its own latents.
+def follow_calls(pipeline: Any, broadcast: ContextParallel | None) -> None:
+    """Make each call one request. Over `broadcast`, every rank makes the first rank's.
 
-    Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name.
+    Python looks `__call__` up on the class, so that is patched. Other pipelines pass through.
     """
-    restore_calls(pipeline)
+    vars(pipeline)[_BROADCAST] = broadcast or vars(pipeline).get(_BROADCAST)
     kind = type(pipeline)
+    if not hasattr(original := kind.__call__, _BROADCAST):
 
-    @functools.wraps(kind.__call__)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        own = {key: each for key, each in given.items() if not all(map(_is_data, leaves(each)))}
-        with Step(cp):
-            given = {**_from_first(cp, {key: given[key] for key in given if key not in own}), **own}
-            generators.Generators(leaves(own)).adopt_first(cp._cp_group)
-        args = tuple(given.pop(key) for key in sorted(key for key in given if isinstance(key, int)))
-        return kind.__call__(self, *args, **given)
+        @functools.wraps(original)
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _BROADCAST not in vars(self):
+                return original(self, *args, **kwargs)
+            return _request(self, functools.partial(original, self), args, kwargs)
 
-    members = {"__call__": call, "__module__": kind.__module__, _ORIGINAL: kind}
-    pipeline.__class__ = type(kind.__name__, (kind,), members)
+        vars(call)[_BROADCAST] = True
+        patches.patch(kind, "__call__", call)
 
 
 def restore_calls(pipeline: Any) -> None:
-    if kind := vars(type(pipeline)).get(_ORIGINAL):
-        pipeline.__class__ = kind
+    vars(pipeline).pop(_BROADCAST, None)
 
 
-def _is_data(value: Any) -> bool:
-    """Callbacks and generators stay each rank's own. Arrays and pictures have this interface."""
-    plain = value is None or isinstance(value, (Tensor, str, int, float))
-    return plain or hasattr(type(value), "__array_interface__")
+def parallel_parts(target: Any) -> list[nn.Module]:
+    """With the ControlNets that a pipeline holds in a list."""
+    parts = [net for each in every_model_of(target) for net in getattr(each, "nets", [each])]
+    return [each for each in map(hooks.unwrapped, parts) if UNDO in vars(each)]
 
 
-def _from_first(cp: ContextParallel, value: Any) -> Any:
-    packed = io.BytesIO()
-    torch.save(value if cp.rank == 0 else None, packed)
-    first = inputs.broadcast(cp, torch.frombuffer(packed.getbuffer(), dtype=torch.uint8))
-    if cp.rank == 0:
-        return value
+def _request(pipeline: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    parts, cp = parallel_parts(pipeline), vars(pipeline)[_BROADCAST]
+    for route in filter(None, map(route_of, parts)):
+        if route.guidance:
+            route.guidance.begin_request()
+    try:
+        with request(contexts := contexts_in(parts)):
+            if cp in contexts:
+                args, kwargs = _from_first(cp, args, kwargs)
+            return call(*args, **kwargs)
+    except Exception:
+        # The ranks may have got to different steps, and a step cache is only reset at the end.
+        getattr(pipeline, "maybe_free_model_hooks", lambda: None)()
+        raise
 
-    def on_own_device(storage: Any, location: str) -> Any:
-        return torch.serialization.default_restore_location(storage, location.partition(":")[0])
 
-    return torch.load(io.BytesIO(first.numpy()), on_own_device, weights_only=False)
+def _from_first(cp: ContextParallel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Callbacks stay each rank's own."""
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    own = {key: each for key, each in given.items() if any(map(messages.is_callback, leaves(each)))}
+    data = {key: each for key, each in given.items() if key not in own}
+    with Step(cp):
+        message = bytearray(messages.dumps(data if cp.rank == 0 else None))
+        first = inputs.broadcast(cp, torch.frombuffer(message, dtype=torch.uint8))
+        generators.Generators().adopt_first(cp._cp_group)
+    given = (messages.loads(freeze(first).content) if cp.rank else data) | own
+    args = tuple(given.pop(key) for key in sorted(key for key in given if isinstance(key, int)))
+    return args, given

@@ -18,9 +18,11 @@ from torch import nn
 from seqweave.integrations.trainers import GROUPED, refusals
 from seqweave.integrations.trainers.overrides import StateView, inside, replaced, wrap
 from seqweave.integrations.trainers.replicas import Replicas
+from seqweave.models import contexts
 from seqweave.models.blocks import find_blocks
 
 _DEFAULT_TIMEOUT = 1800  # seconds, as accelerate's
+_EARLIER = "_seqweave_earlier"  # on a disabled accelerator, which one rank may enable again by itself
 
 
 def install(
@@ -31,11 +33,17 @@ def install(
     undo: ExitStack,
 ) -> None:
     refusals.check_accelerator(accelerator)
-    refusals.check_unprepared(accelerator)
-    handler = accelerator.init_handler
-    timeout = handler.timeout.total_seconds() if handler else _DEFAULT_TIMEOUT
-    GroupedAccelerator(
-        accelerator, Replicas(cp, accelerator.device, timeout), enable, disable, undo
+    given, earlier, prepared = vars(accelerator).get(_EARLIER, (None, None, None))
+    if earlier is None or given != cp or prepared != refusals.prepared_by(accelerator):
+        refusals.check_unprepared(accelerator)
+        handler = accelerator.init_handler
+        timeout = handler.timeout.total_seconds() if handler else _DEFAULT_TIMEOUT
+        earlier = Replicas(cp, accelerator.device, timeout)
+    grouped = GroupedAccelerator(accelerator, earlier, enable, disable, undo)
+    for model in accelerator._models:
+        grouped.shard(model)
+    undo.callback(
+        lambda: vars(accelerator).update({_EARLIER: (cp, earlier, refusals.prepared_by(accelerator))})
     )
 
 
@@ -105,6 +113,7 @@ class GroupedAccelerator:
         if model not in self._models:
             self._enable(model, self._replicas.cp)
             self._models.add(model)
+            contexts.of_trainers[model] = self._replicas.cp
             vars(model)[GROUPED] = True
 
     def _restore_models(self, disable: Callable[[Any], None]) -> None:

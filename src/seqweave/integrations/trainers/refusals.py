@@ -55,8 +55,12 @@ def check_accelerator(accelerator: Any, tensor_ranks: int = 1) -> None:
         )
 
 
+def prepared_by(accelerator: Any) -> list[int]:
+    return list(map(id, (*accelerator._models, *accelerator._dataloaders, *accelerator._schedulers)))
+
+
 def check_unprepared(accelerator: Any) -> None:
-    if accelerator._models or accelerator._dataloaders or accelerator._schedulers:
+    if prepared_by(accelerator):
         raise ValueError(
             "this Accelerator has prepared objects for one rank each; call "
             "enable_parallelism(accelerator) before accelerator.prepare"

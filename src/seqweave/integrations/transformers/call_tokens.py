@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
+from seqweave.integrations.transformers import static_cache
 from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.mask_functions import both, documents
 from seqweave.layouts.layout import Layout
@@ -91,6 +92,8 @@ def _shard_cache(route: ShardedRoute, cache: Any) -> bool:
     for layer in getattr(cache, "layers", ()):
         keys: Any = getattr(layer, "keys", None)
         past |= keys is not None
+        if type(keys) is Tensor and static_cache.is_static(layer) and not torch.compiler.is_compiling():
+            static_cache.shard(layer, route.ranks_name)
         whole = type(keys) is Tensor and isinstance(layer, DynamicLayer) and keys.dim() == 4
         if whole and keys.size(2) >= route.cp.size:
             layer.keys, layer.values = route.shard(keys, 2), route.shard(layer.values, 2)

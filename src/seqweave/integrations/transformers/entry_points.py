@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import StaticLayer
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
@@ -21,6 +22,7 @@ from seqweave.integrations.transformers import (
     indexers,
     mask_copies,
     mask_interface,
+    static_cache,
 )
 from seqweave.models import inputs
 from seqweave.models.route import ShardedRoute
@@ -63,6 +65,8 @@ def _patch_transformers() -> None:
         "__getitem__",
         mask_interface.in_place_of(AttentionMaskInterface.__getitem__),
     )
+    initialise = static_cache.in_place_of(StaticLayer.lazy_initialization)
+    patches.patch(StaticLayer, "lazy_initialization", initialise)
 
 
 def _forward(

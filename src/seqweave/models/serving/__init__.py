@@ -1,0 +1,1 @@
+"""The first rank takes requests, and the others follow."""

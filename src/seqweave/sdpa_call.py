@@ -81,7 +81,11 @@ def sharded_sdpa(
 
     # The scope's defaults are not this call's, but can reach it only through what it leaves open.
     closed = cp is not None and layout is not None and around.router is None
-    with nullcontext() if closed else scope.entered(scope.Scope(layer=around.layer, stream=around.stream)):
+    with (
+        nullcontext()
+        if closed
+        else scope.entered(scope.Scope(layer=around.layer, stream=around.stream))
+    ):
         out = attention(
             query,
             key,

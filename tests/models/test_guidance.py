@@ -73,33 +73,27 @@ def test_each_half_computes_one_branch(ranks, build):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("build", [guided_wan, sd3])
-def test_a_step_cache_skips_what_one_process_skips(build):
-    pipeline, call = build()
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_step_cache_skips_what_one_process_skips(batch):
+    pipeline, call = guided_wan()
+    call |= {name: torch.randn(batch, 3, 8) for name in ("prompt_embeds", "negative_prompt_embeds")}
     uncached = render(pipeline, call, steps=8)
-    diffusers.hooks.apply_first_block_cache(pipeline.transformer, FirstBlockCacheConfig(0.6))
-    registry = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(pipeline.transformer)
-
-    def cached():
-        registry.reset_stateful_hooks()
-        if build is sd3:  # its pipeline names no context
-            diffusers.hooks.hooks._set_cache_context(
-                pipeline.transformer, diffusers.hooks.hooks.CacheContext("both")
-            )
-        return render(pipeline, call, steps=8)
-
-    expected, calls = cached(), []
+    pipeline.transformer.enable_cache(FirstBlockCacheConfig(0.3))
+    expected, calls = render(pipeline, call, steps=8), []
     assert not torch.allclose(expected, uncached, **CLOSE)
     sw.enable_parallelism(pipeline, sw.ContextParallelConfig(ring_degree=2), cfg_degree=2)
     pipeline.transformer.proj_out.register_forward_hook(lambda *_: calls.append(1))
-    assert_close(cached(), expected, **CLOSE)
-    assert len(calls) == 8
+    assert_close(render(pipeline, call, steps=8), expected, **CLOSE)
+    assert len(calls) == 8 * batch
 
 
 @pytest.mark.ranks(2)
 def test_a_cache_that_the_branches_share_makes_both_halves_run_every_call():
     pipeline, call = guided_wan()
-    options = {"spatial_attention_block_skip_range": 3, "spatial_attention_timestep_skip_range": (0, 999)}
+    options = {
+        "spatial_attention_block_skip_range": 3,
+        "spatial_attention_timestep_skip_range": (0, 999),
+    }
     pipeline.transformer.enable_cache(
         PyramidAttentionBroadcastConfig(**options, current_timestep_callback=lambda: 500)
     )

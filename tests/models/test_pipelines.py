@@ -5,15 +5,19 @@ import warnings
 import diffusers
 import pytest
 import torch
+import transformers
 from accelerate import cpu_offload
 from diffusers.hooks import FirstBlockCacheConfig, TaylorSeerCacheConfig
 from peft import LoraConfig
 from PIL import Image
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.models.enable import is_parallel
+from seqweave.models.route import is_parallel
 from tests import usage
+from tests.models.trainers.parts import tokenizer
 from tests.zoo import denoisers
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -227,3 +231,65 @@ def test_a_modular_pipeline():
     sw.enable_parallelism(pipeline, cp, components="all", broadcast_inputs=True)
     assert parallel(pipeline) == {"transformer", "vae"}
     assert_close(videos(cp.rank), expected, **CLOSE)
+
+
+def with_text_encoder():
+    pipeline, call = wan()
+    sizes = {"d_model": 8, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 50}
+    encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)).eval()
+    pipeline.register_modules(text_encoder=encoder, tokenizer=tokenizer())
+    del call["prompt_embeds"]
+    return pipeline, call | {"prompt": "w3 w4 w9 w2", "max_sequence_length": 30}
+
+
+@pytest.mark.ranks(3)
+def test_a_text_encoder_runs_on_shards():
+    cp, (pipeline, call) = sw.ContextParallel(), with_text_encoder()
+    expected = render(pipeline, call)
+    whole = usage.flops(
+        cp, lambda: pipeline.encode_prompt("w3", None, False, max_sequence_length=90)
+    )
+    sw.enable_parallelism(pipeline, cp, components=["text_encoder", "transformer"])
+    assert_close(render(pipeline, call), expected, **CLOSE)
+    own = usage.flops(cp, lambda: pipeline.encode_prompt("w3", None, False, max_sequence_length=90))
+    assert own < 1.1 * whole / cp.size
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("cfg_degree", [1, 2])
+def test_fsdp_leaves_each_rank_its_share_of_the_weights_between_layers(cfg_degree):
+    (pipeline, call), held = with_text_encoder(), []
+    call |= {"negative_prompt": "w5", "guidance_scale": 3.0}
+    expected, encoder, denoiser = (
+        render(pipeline, call),
+        pipeline.text_encoder,
+        pipeline.transformer,
+    )
+    parameters = [*encoder.parameters(), *denoiser.parameters()]
+    whole = sum(each.nbytes for each in parameters)
+    mesh = init_device_mesh("cpu", (cfg_degree, 4 // cfg_degree), mesh_dim_names=("cfg", "branch"))
+    for model, blocks in (encoder, encoder.encoder.block), (denoiser, denoiser.blocks):
+        leaves = [each for each in model.children() if each is not blocks and [*each.parameters()]]
+        parts = [*blocks, *(leaves if model is denoiser else []), model]
+        for part in parts:
+            fully_shard(part, mesh=mesh["branch"], reshard_after_forward=True)
+
+    def note(*_):
+        own = [*encoder.parameters(), *denoiser.parameters()]
+        held.append(sum((x.to_local() if hasattr(x, "to_local") else x).nbytes for x in own))
+
+    denoiser.blocks[1].register_forward_pre_hook(note, prepend=True)
+    components = ["text_encoder", "transformer"]
+    sw.enable_parallelism(pipeline, components=components, cfg_degree=cfg_degree)
+    assert_close(render(pipeline, call), expected, **CLOSE)
+    assert len(held) == 4 // cfg_degree and max(held) <= 1.2 * whole / mesh["branch"].size()
+
+
+@pytest.mark.ranks(2)
+def test_all_leaves_a_part_whole_that_has_no_place_to_shard():
+    from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
+
+    vocoder = LTX2Vocoder(in_channels=4, hidden_channels=64)
+    pipeline = diffusers.LTX2Pipeline(*[None] * 6, denoisers.ltx2()[0], vocoder)
+    sw.enable_parallelism(pipeline, components="all")
+    assert parallel(pipeline) == {"transformer"}

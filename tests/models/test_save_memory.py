@@ -111,3 +111,14 @@ def test_any_part_is_right(then):
     assert_close(*losses, **CLOSE)
     assert_close(*[each.blocks[1].mlp.kept.sum() for each in (model, alone)], **CLOSE)
     assert_same_gradients(model, alone, lambda x: x.full_tensor() if then == "fsdp" else x)
+
+
+def test_check_model_gives_a_tokens_bytes_and_the_longest_sequence():
+    def report(length):
+        return sw.check_model(GPT(), None, tokens(length, 2))
+
+    short, long = report(120), report(240)
+    assert len(long.bytes_per_token) == 3 and f"{long.longest_sequence:,} tokens" in str(long)
+    assert 0.7 < long.bytes_per_token[0] / short.bytes_per_token[0] < 1.3
+    # Two blocks save more than ten float32 tensors of 32 features each.
+    assert 2 * 10 * 32 * 4 < long.bytes_per_token[0] < 10 * 2 * 10 * 32 * 4

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from tests.models.transformers.models import CLOSE, assert_same_generation, pair, tokens
+from tests.reference import compare, inputs
 from tests.usage import no_gathers
 
 pytestmark = pytest.mark.ranks(3)
@@ -126,9 +127,8 @@ def test_the_static_cache_of_transformers(kind, early):
 
 @pytest.mark.parametrize("mask", [None, sw.Causal()], ids=["all", "causal"])
 def test_queries_visit_a_long_history_forward_and_backward(mask):
-    from tests.reference import compare, inputs
-
+    dense = None if mask is None else torch.ones(11, 200, dtype=torch.bool).tril(189)
     cp, layouts = sw.ContextParallel(), (sw.Layout.zigzag(11, 3), sw.Layout.striped(200, 3))
     with cp.record() as record:
-        compare(cp, inputs(11, 200), layout=layouts[0], kv_layout=layouts[1], mask=mask)
+        compare(cp, inputs(11, 200), *layouts, mask=mask, dense=dense)
     assert not any("key" in each.contents for each in record.transfers)

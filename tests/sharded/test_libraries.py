@@ -199,7 +199,9 @@ def test_torchtitans_llama_keeps_its_documents_and_the_strategy(attention):
     ids, (alone, model) = torch.randint(2048, positions.shape), map(build, ("flex", attention))
     sw.enable_parallelism(model, cp := sw.ContextParallel(sw.ContextParallelConfig(ring_degree=3)))
     with torch.no_grad(), cp.record() as record, no_gathers():
-        got, expected = (m(ids, positions, m.get_attention_masks(positions)) for m in (model, alone))
+        got, expected = (
+            m(ids, positions, m.get_attention_masks(positions)) for m in (model, alone)
+        )
     close = {"atol": 1e-4 if attention == "flex" else 0.1, "rtol": 0}  # it casts varlen to bfloat16
     assert_close(got, expected, **close)
     sent = {each.contents for each in record.transfers if each.operation == "forward"}

@@ -137,3 +137,18 @@ def is_functional(op: Any) -> bool:
 
 def to_copy() -> Any:
     return private("torch:ops.aten._to_copy.default")
+
+
+@contextlib.contextmanager
+def allocations() -> Iterator[list[Any]]:
+    """The profiler's events for the CPU's memory, without those for each operation and its kin."""
+    settings = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    config, kinds, events = settings.config(), settings.kineto_activities, list[Any]()
+    scopes = {private("torch:_C._profiler.RecordScope.TORCHSCRIPT_FUNCTION")}
+    private("torch:_C._autograd._prepare_profiler")(config, kinds)
+    private("torch:_C._autograd._enable_profiler")(config, kinds, scopes)
+    try:
+        yield events
+    finally:
+        found = private("torch:_C._autograd._disable_profiler")().events()
+        events += [each for each in found if each.name() == "[memory]"]

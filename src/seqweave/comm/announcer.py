@@ -43,7 +43,9 @@ class Announcer:
             while not work.is_completed():
                 if time.monotonic() > deadline:
                     raise channel.lost("serving")
-                with contextlib.suppress(RuntimeError):  # on a collective, this timeout ends nothing
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # on a collective, this timeout ends nothing
                     work.wait(_TICK)
         except BaseException as error:
             channel.abandon(f"serving raised {error!r}")

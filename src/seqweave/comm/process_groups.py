@@ -34,7 +34,9 @@ def world() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_initialized() else None
 
 
-def own_of(groups: Sequence[Sequence[int]], timeout: float | None = None) -> dist.ProcessGroup | None:
+def own_of(
+    groups: Sequence[Sequence[int]], timeout: float | None = None
+) -> dist.ProcessGroup | None:
     """This rank's among groups that divide the world. All ranks build them together, once."""
     if (everyone := world()) is None or len(groups) == 1:
         return everyone

@@ -47,7 +47,10 @@ def _infer(stage: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any
     for each in () if stage.is_first else args:
         each.detach().zero_()  # or the ranks would find that their inputs differ
     inputs = _shardings(route, _hear(stage, f"inputs of {stage.stage_index}"))
-    takes_shards = _hear(stage, f"rank of {stage.stage_index + 1}") == [route.cp.rank, route.cp.size]
+    takes_shards = _hear(stage, f"rank of {stage.stage_index + 1}") == [
+        route.cp.rank,
+        route.cp.size,
+    ]
     output = _call(route, partial(compute, stage), args, kwargs, inputs, takes_shards)
     described = [_described(route, each) for each in _listed(output)] if takes_shards else []
     if takes_shards:
@@ -62,7 +65,9 @@ def _forward(stage: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: A
         return forward(stage, *args, **kwargs)
     if not (route := route_of(stage.submod)):
         raise ValueError("this pipeline stage has buffers for shards; build it again, or enable it")
-    return _sent(_call(route, partial(forward, stage), args, kwargs, inputs, bool(outputs)), outputs)
+    return _sent(
+        _call(route, partial(forward, stage), args, kwargs, inputs, bool(outputs)), outputs
+    )
 
 
 def _call(
@@ -74,7 +79,9 @@ def _call(
     keeps_shards: bool,
 ) -> Any:
     if inputs:
-        args = [x if own is None else from_local(x, own) for x, own in zip(args, inputs, strict=True)]
+        args = [
+            x if own is None else from_local(x, own) for x, own in zip(args, inputs, strict=True)
+        ]
     before, route.sharded_outputs = route.sharded_outputs, route.sharded_outputs or keeps_shards
     try:
         return function(*args, **kwargs)
@@ -104,7 +111,11 @@ def _sent(output: Any, shardings: Shardings) -> Any:
             return full_tensors(tensor)
         part = local_part(tensor if type(tensor) is Sharded else full_tensors(tensor), sharding)
         # A schedule detaches its outputs in place, which it cannot do to a view.
-        return part.contiguous() if _torch.dispatch.base_of(part) is part else part.clone().contiguous()
+        return (
+            part.contiguous()
+            if _torch.dispatch.base_of(part) is part
+            else part.clone().contiguous()
+        )
 
     if not shardings:
         return output

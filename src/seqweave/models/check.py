@@ -6,8 +6,10 @@ import collections
 import contextlib
 import copy
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from seqweave.models import contexts, costs, enable, generators
 from seqweave.models.route import is_parallel, route_of
 from seqweave.nested import find, replace
 from seqweave.sharded.redistribute import full_tensors
+from seqweave.sharded.tensor import Sharded
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,10 @@ class ModelReport:
     gradient_error: float | None  # likewise; None if nothing has a gradient
     tolerance: float  # what rounding can explain
     arithmetic: tuple[float, ...]  # each rank's share of one process's forward FLOPs
-    memory: tuple[float, ...]  # each rank's peak over one process's, without the weights
+    memory: tuple[float, ...]  # each rank's peak over one process's, beyond weights and gradients
     gathers: tuple[tuple[str, str, int], ...]  # layer, cause, and how often
+    bytes_per_token: tuple[int, ...]  # each rank's peak for a token that it holds; () if none does
+    longest_sequence: int | None  # that all the ranks' devices would hold at that rate
 
     @property
     def right(self) -> bool:
@@ -46,8 +51,12 @@ class ModelReport:
             f"Each rank's share of one process's cost (ideal: {1 / len(self.memory):.0%}):",
             f"  arithmetic      {'  '.join(f'{each:4.0%}' for each in self.arithmetic)}",
             f"  memory          {'  '.join(f'{each:4.0%}' for each in self.memory)}",
-            "Gathers:" if self.gathers else "No operation gathers the sequence.",
         ]
+        if self.bytes_per_token:
+            sizes = "  ".join(f"{each:,}" for each in self.bytes_per_token)
+            lines.append(f"Each rank's bytes for a token: {sizes}")
+            lines.append(f"At that rate, a sequence of {self.longest_sequence:,} tokens would fit.")
+        lines.append("Gathers:" if self.gathers else "No operation gathers the sequence.")
         lines += [f"  {count} x {cause} in {layer}" for layer, cause, count in self.gathers]
         return "\n".join(lines)
 
@@ -73,7 +82,8 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
 
     Returns:
         A printable report, with the fields `right`, `output_error`, `gradient_error`, `arithmetic`,
-        `memory` and `gathers`.
+        `memory`, `bytes_per_token`, `longest_sequence` and `gathers`. The longest sequence is an
+        estimate, and too low where a few tokens leave the weights' temporaries to set the peak.
 
     Raises:
         ValueError: The model is no module, gives no tensor, or cannot be sharded.
@@ -85,6 +95,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
     route = route_of(model)
     cp = route.cp if route else contexts.context_of(cp)
     gathers: list[tuple[str, str]] = []
+    tokens: list[int] = []
     with contextlib.ExitStack() as at_end:
         at_end.callback(generators.give_back, generators.Generators().adopt_first(cp._cp_group))
         with contextlib.ExitStack() as undo:
@@ -97,10 +108,31 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
             if route := route_of(model):
                 route.gathers = gathers
                 undo.callback(setattr, route, "gathers", None)
+                for block in route.blocks:
+                    undo.enter_context(block.register_forward_hook(partial(_count, tokens)))
             got = _measure(model, cp, args, kwargs)
         # Second, since enabling is what tells a library's cache from an output.
         expected = _measure(single, cp, args, kwargs)
-    return _report(cp, model, got, expected, gathers)
+    return _report(cp, model, got, expected, gathers, max(tokens, default=0))
+
+
+@_torch.compiler.never_compiled
+def _count(tokens: list[int], block: nn.Module, args: Any, output: Any) -> None:
+    """This rank's, over all samples."""
+    if not torch.compiler.is_compiling():
+        tokens.append(sum(math.prod(each.local.shape[:-1]) for each in find(output, Sharded)[:2]))
+
+
+def _free_bytes(model: nn.Module, cp: ContextParallel, with_gradients: bool) -> float:
+    """Of this rank's device, beside the weights and their gradients. An optimizer needs more."""
+    tensors = [*model.parameters(), *model.buffers()]
+    device = next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
+    if device.type == "cpu":
+        neighbours = cp._cp_group.hosts.count(cp._cp_group.hosts[cp.rank])
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / neighbours
+    else:
+        total = torch.get_device_module(device).get_device_properties(device).total_memory
+    return total - sum(x.nbytes * (1 + (with_gradients and x.requires_grad)) for x in tensors)
 
 
 def _measure(model: nn.Module, cp: ContextParallel, args: Any, kwargs: Any) -> _Measured:
@@ -128,7 +160,7 @@ def _left_as_it_was(model: nn.Module, parameters: list[nn.Parameter]) -> Iterato
     gradients, states = [each.grad for each in parameters], generators.Generators()
     buffers = [(each, each.clone()) for each in model.buffers()]
     for each in parameters:
-        each.grad = None
+        each.grad = torch.zeros_like(each) if torch.is_grad_enabled() else None
     try:
         yield
     finally:
@@ -164,14 +196,19 @@ def _report(
     got: _Measured,
     expected: _Measured,
     gathers: list[tuple[str, str]],
+    tokens: int,
 ) -> ModelReport:
     own = [
         _largest_error(got.outputs, expected.outputs),
         _largest_error(got.gradients, expected.gradients),
         got.cost.flops / expected.cost.flops if expected.cost.flops else math.nan,
         got.cost.memory / max(expected.cost.memory, 1),
+        got.cost.memory / tokens if tokens else 0,
+        _free_bytes(model, cp, bool(got.gradients)),
     ]
-    outputs, gradients, arithmetic, memory = cp._all_gather(torch.tensor(own)).T.tolist()
+    found = cp._all_gather(torch.tensor(own, dtype=torch.float64, device="cpu")).T.tolist()
+    outputs, gradients, arithmetic, memory, rates, free = found
+    longest = cp.size * max(min(free), 0) // max(rates) if all(rates) else None
     halves = torch.bfloat16, torch.float16
     rounds = any(each.dtype in halves for each in (*model.parameters(), *expected.outputs))
     rounds = rounds or _torch.dispatch.any_autocast_enabled()
@@ -183,6 +220,8 @@ def _report(
         arithmetic=tuple(arithmetic),
         memory=tuple(memory),
         gathers=tuple((*each, count) for each, count in collections.Counter(gathers).items()),
+        bytes_per_token=tuple(map(math.ceil, rates)) if all(rates) else (),
+        longest_sequence=None if longest is None else int(longest),
     )
 
 

@@ -50,8 +50,12 @@ def contexts_of(cp: Any, cfg_degree: int, model: nn.Module) -> Contexts:
     side, place = divmod(ranks.index(cp._global_ranks[cp.rank]), half)
     assert cp._cp_group.peers is not None
     options: Any = {"timeout": cp._cp_group.peers.timeout, "cluster": cp._planning[1]}
-    branch = ContextParallel(config, group=process_groups.among(ranks[side * half :][:half]), **options)
-    return Contexts(cp, branch, ContextParallel(group=process_groups.among(ranks[place::half]), **options))
+    branch = ContextParallel(
+        config, group=process_groups.among(ranks[side * half :][:half]), **options
+    )
+    return Contexts(
+        cp, branch, ContextParallel(group=process_groups.among(ranks[place::half]), **options)
+    )
 
 
 def context_of(cp: Any) -> ContextParallel:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.profiler import profile
 
 from seqweave import _torch
 from seqweave.comm.record import Record
@@ -69,8 +68,7 @@ def peak_memory(cost: StepCost, device: torch.device) -> Iterator[None]:
         cost.memory = torch.accelerator.max_memory_allocated(device) - before
         return
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at each start and stop
-    with profile(profile_memory=True, use_kineto=True) as profiler:
+    with _torch.dispatch.allocations() as events:
         yield
-    events = [each for each in profiler.kineto_results.events() if each.name() == "[memory]"]
     events.sort(key=lambda each: each.start_ns())
     cost.memory = max(itertools.accumulate((each.nbytes() for each in events), initial=0))

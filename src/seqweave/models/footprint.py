@@ -53,7 +53,7 @@ class Footprint:
         if _is_manager(value) or is_generator(value):
             (self.generators if is_generator(value) else self.managers).append(value)
             return ()
-        if str(type(value).__module__).startswith(("seqweave.", "logging")):
+        if str(type(value).__module__).startswith(("seqweave.", "torch.distributed.", "logging")):
             return ()
         if isinstance(value, functools.partial):
             return value.func, *value.args, *value.keywords.values()

@@ -123,7 +123,9 @@ class Guidance:
 
     def _without_gain(self, why: str) -> bool:
         name = type(self.model).__name__
-        warnings.warn(f"under cfg_degree=2 both halves make every call of {name}: {why}", stacklevel=1)
+        warnings.warn(
+            f"under cfg_degree=2 both halves make every call of {name}: {why}", stacklevel=1
+        )
         return False
 
     def _together(self, run: Callable[[], Any], given: Any, splits: bool) -> Any:
@@ -185,7 +187,9 @@ class Guidance:
     def _exchange(self, turn: _Turn) -> bool:
         """Give both halves the output, unless the call has changed state. Says whether it has."""
         terms = {"operation": "the end of a guidance branch", "half": turn.half}
-        if any(wrote for (wrote,) in self.contexts.whole._cp_group.agree(terms, None, [turn.wrote])):
+        if any(
+            wrote for (wrote,) in self.contexts.whole._cp_group.agree(terms, None, [turn.wrote])
+        ):
             self.writes += 1
             return True
         self.writes, owns, own = 0, turn.half == self.pair.rank, list[Tensor]()

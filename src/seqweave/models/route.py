@@ -245,7 +245,12 @@ def _entry_point(
 
 @partial(_torch.compiler.never_compiled, callees=False)
 def _embed(
-    module: nn.Module, forward: Callable[..., Any], route: ShardedRoute, /, *args: Any, **kwargs: Any
+    module: nn.Module,
+    forward: Callable[..., Any],
+    route: ShardedRoute,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if args and args[0] is route.first_input and isinstance(ids := args[0], Tensor) and ids.ndim:
         dims = block_hints.token_dims((*ids.shape, 1))

@@ -160,7 +160,9 @@ class _SumInTiles(torch.autograd.Function):
 def _finished(found: list[Tensor], dtypes: Any, needs: Any) -> list[Tensor | None]:
     if torch.is_grad_enabled():
         raise ValueError("a parallel model has no second derivatives; drop create_graph=True")
-    return [found.pop(0).to(own) if needed else None for own, needed in zip(dtypes, needs, strict=True)]
+    return [
+        found.pop(0).to(own) if needed else None for own, needed in zip(dtypes, needs, strict=True)
+    ]
 
 
 def _empty_result(inputs: Sequence[Tensor], like: Tensor) -> Tensor:

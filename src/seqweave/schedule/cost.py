@@ -158,7 +158,10 @@ def smallest(
     """The strategy that holds least."""
     if not spec.travels or 0 in spec.extent or _keys_stay(spec, config):
         return cheapest(spec, config, cluster, hosts)
-    model, choices = CostModel(spec, cluster), [config] if config else configs(len(hosts), spec.heads)
+    model, choices = (
+        CostModel(spec, cluster),
+        [config] if config else configs(len(hosts), spec.heads),
+    )
     # Unless Ulysses finishes each row on one rank, a shard's results add up in float32.
     totals = 4 * spec.batch * max(spec.queries.sharded_sizes) * spec.heads * spec.head_size
 
@@ -167,7 +170,9 @@ def smallest(
         received = 2 * model.estimate(strategy).memory  # and as much again for their results
         return received + (0 if is_sole else totals)
 
-    return min((each for one in choices for each in strategies(spec, one, cluster, hosts)), key=held)
+    return min(
+        (each for one in choices for each in strategies(spec, one, cluster, hosts)), key=held
+    )
 
 
 def _keys_stay(spec: AttentionSpec, config: ContextParallelConfig | None) -> bool:

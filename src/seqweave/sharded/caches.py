@@ -40,7 +40,9 @@ def shard_cache(cache: Any, cp: ContextParallel, *, dim: int) -> Any:
         ValueError: `cp` is no `ContextParallel`, or no tensor has that dimension.
     """
     if not isinstance(cp, ContextParallel):
-        raise ValueError(f"cp must be the model's seqweave.ContextParallel, got {type(cp).__name__}")
+        raise ValueError(
+            f"cp must be the model's seqweave.ContextParallel, got {type(cp).__name__}"
+        )
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     found = []
 
@@ -74,9 +76,16 @@ def own_share(tensor: Tensor, ranks: Ranks, dim: int, device: torch.device) -> T
 @decomposition("index_copy_")
 def write_at(function: Function, cache: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     """Neighbouring positions, as transformers' static cache writes them."""
-    if not isinstance(cache, Sharded) or dim not in (cache.sharding.dim, cache.sharding.dim - cache.ndim):
+    if not isinstance(cache, Sharded) or dim not in (
+        cache.sharding.dim,
+        cache.sharding.dim - cache.ndim,
+    ):
         return NotImplemented
-    if index.ndim != 1 or source.dtype != cache.dtype or source.shape != resized(cache.shape, dim, len(index)):
+    if (
+        index.ndim != 1
+        or source.dtype != cache.dtype
+        or source.shape != resized(cache.shape, dim, len(index))
+    ):
         return NotImplemented
     owners, index = cache.sharding.owners, full_tensors(index)
     is_dealt = len(owners.parts) == 1 and is_cyclic(owners.parts[0]) and not owners.is_thin
@@ -84,7 +93,10 @@ def write_at(function: Function, cache: Tensor, dim: int, index: Tensor, source:
         # In decoding, with no wait for the device: the other ranks rewrite a row of their own.
         _torch.dispatch.assert_async(((index >= 0) & (index < owners.length)).all(), _FULL)
         row = (index // owners.cp.size).clamp(max=owners.owned - 1)
-        is_own, old = index[0] % owners.cp.size == owners.cp.rank, cache.local.index_select(dim, row)
+        is_own, old = (
+            index[0] % owners.cp.size == owners.cp.rank,
+            cache.local.index_select(dim, row),
+        )
         cache.local.index_copy_(dim, row, torch.where(is_own, full_tensors(source), old))
         aliases.note_write(cache)
         return cache

@@ -27,7 +27,14 @@ from seqweave.sharded.deferred import (
     with_operands,
 )
 from seqweave.sharded.redistribute import align
-from seqweave.sharded.rulebook import RULES, DeclinedError, Function, binds, decomposition, spellings
+from seqweave.sharded.rulebook import (
+    RULES,
+    DeclinedError,
+    Function,
+    binds,
+    decomposition,
+    spellings,
+)
 from seqweave.sharded.rules import elementwise, losses
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local, share_storage
@@ -152,7 +159,12 @@ def linear(lead: Deferred, function: Function, rows: Tensor, weight: Any, bias: 
 
 @_notes("layer_norm rms_norm")
 def normalization(
-    lead: Deferred, function: Function, rows: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any
+    lead: Deferred,
+    function: Function,
+    rows: Tensor,
+    normalized_shape: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if rows is not lead or len(normalized_shape) != 1 or find((args, kwargs), Wrapper):
         return NotImplemented
@@ -258,8 +270,16 @@ def cross_entropy(
         return NotImplemented
     sharding, device = lead.sharding, lead.example.device.type
     own = align(target, sharding, function)
-    operands = lead.term, Input(from_local(own, sharding)), weight if weight is None else Input(weight)
-    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "reduction": "none"}
+    operands = (
+        lead.term,
+        Input(from_local(own, sharding)),
+        weight if weight is None else Input(weight),
+    )
+    options = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "reduction": "none",
+    }
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     step = Step(function, operands, tuple(options.items()), autocast)
     with torch.no_grad():
@@ -287,10 +307,17 @@ def linear_cross_entropy(
     **others: Any,
 ) -> Any:
     """In our tiles, which are what its `options` ask for."""
-    if not isinstance(rows, Sharded) or rows.ndim != 2 or rows.sharding.dim or linear_weight.ndim != 2:
+    if (
+        not isinstance(rows, Sharded)
+        or rows.ndim != 2
+        or rows.sharding.dim
+        or linear_weight.ndim != 2
+    ):
         return NotImplemented
     if ignore_index is not None and target.is_floating_point():  # torch refuses that
         return NotImplemented
-    scores = functional.linear(Deferred.of(rows, Origin(rows.size(1), True)), linear_weight, linear_bias)
+    scores = functional.linear(
+        Deferred.of(rows, Origin(rows.size(1), True)), linear_weight, linear_bias
+    )
     ignored = -100 if ignore_index is None else ignore_index
     return functional.cross_entropy(scores, target, ignore_index=ignored, **others)

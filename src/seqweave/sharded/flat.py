@@ -108,7 +108,9 @@ def _unflatten_deferred(
     tracked = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
     origin = Origin(program.width, is_head, saves_memory=saves_memory)
     outline = torch.empty_strided(shape, strides, device="meta")
-    return Deferred(terms[-1], origin, example.new_empty(example.shape).requires_grad_(tracked), outline)
+    return Deferred(
+        terms[-1], origin, example.new_empty(example.shape).requires_grad_(tracked), outline
+    )
 
 
 @torch.library.custom_op(

@@ -51,4 +51,6 @@ def check_sum(group: Any, sharding: Sharding) -> None:
 
 
 def refuse_own_ranks() -> NoReturn:
-    raise ValueError(f"the model splits its weights over the ranks that split its tokens. {MESH_ADVICE}")
+    raise ValueError(
+        f"the model splits its weights over the ranks that split its tokens. {MESH_ADVICE}"
+    )

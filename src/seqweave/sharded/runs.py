@@ -74,7 +74,9 @@ def cyclic(length: int, ranks: int) -> Layout:
 def cut_cyclic(start: int, stop: int, ranks: int) -> list[Runs | Layout]:
     """The rest of a round, and then whole rounds."""
     first = operator.index(start % ranks)
-    head = tuple([(rank, 1) for rank in range(first, ranks) if first and start + rank - first < stop])
+    head = tuple(
+        [(rank, 1) for rank in range(first, ranks) if first and start + rank - first < stop]
+    )
     rest = stop - start - len(head)
     return [*([head] if head else []), *([cyclic(rest, ranks)] if rest > 0 else [])]
 

@@ -228,3 +228,24 @@ def test_a_block_compiles_whole(name, ranks):
     model, single = pair(name)
     model.base_model.layers[0].compile(fullgraph=True, backend="eager")
     assert_same_step(model, single, padded(11) | {"use_cache": False})
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("draft", [{"prompt_lookup_num_tokens": 3}, {"use_mtp": True}], ids=str)
+def test_qwen_drafts_tokens_without_a_gather(draft):
+    from transformers.modeling_layers import MtpModel
+
+    from tests.usage import no_gathers
+    from tests.zoo import small_language_models
+
+    def drafter(model, **_):
+        torch.manual_seed(1)
+        return MtpModel(model, 1).eval()
+
+    alone = small_language_models.build("Qwen3_5ForCausalLM", 64).eval()
+    alone.config.num_mtp_layers, alone.config.mtp_layer_types = 1, ["full_attention"]
+    sw.enable_parallelism(model := copy.deepcopy(alone))
+    ids = torch.randint(1, 9, (1, 90))
+    with mock.patch.object(MtpModel, "from_pretrained", drafter), no_gathers():
+        got, expected = (each.generate(ids, max_new_tokens=8, **draft) for each in (model, alone))
+    assert torch.equal(got, expected)

@@ -120,3 +120,21 @@ def test_groups_of_one_rank_are_data_parallelism():
         (batch,) = loader
         losses = accelerator.gather(model(**batch).loss.detach())
         assert len(losses.unique()) == accelerator.num_processes == 2
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("target", ["accelerator", "model"])
+def test_the_main_process_may_disable_validate_and_enable_by_itself(target):
+    with launched():
+        accelerator, config = accelerate.Accelerator(cpu=True), sw.ContextParallelConfig(2)
+        sw.enable_parallelism(accelerator, config)
+        ids, alone = torch.arange(1, 20)[None], language_model()
+        model = accelerator.unwrap_model(accelerator.prepare(language_model()))
+        for _ in range(2):
+            torch.testing.assert_close(model(ids).logits, alone(ids).logits)
+            if accelerator.is_main_process:
+                own = accelerator if target == "accelerator" else model
+                sw.disable_parallelism(own)
+                model(ids[:, :5])
+                sw.enable_parallelism(own, config)
+            accelerator.wait_for_everyone()

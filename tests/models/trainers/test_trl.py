@@ -232,7 +232,12 @@ def distil(enable, folder):
     config = trl.DistillationConfig(**settings(folder, max_completion_length=4, max_steps=2))
     student, teacher = language_model(), language_model(hidden_size=48)
     trainer = trl.DistillationTrainer(
-        student, teacher, config, table(prompt=texts(8)), table(prompt=texts(2)), processing_class=tokenizer()
+        student,
+        teacher,
+        config,
+        table(prompt=texts(8)),
+        table(prompt=texts(2)),
+        processing_class=tokenizer(),
     )
     seen = finish(enable, trainer)
     assert is_parallel(teacher) == is_parallel(student)

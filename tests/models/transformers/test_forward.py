@@ -100,7 +100,7 @@ def test_training_gathers_no_logits_and_generation_only_the_last_row():
     assert gathered(logits_to_keep=1)[1] <= 2 * VOCABULARY * 4  # batch, bytes
     parallel.train()
     output, received = gathered(labels=ids)
-    assert output.logits is None and received <= 2 * 2 * 4  # peers, a sum and a count
+    assert output.logits.is_pending and received <= 2 * 2 * 4  # peers, a sum and a count
     assert gathered()[0].logits.shape == (2, 23, VOCABULARY)
 
 
@@ -211,4 +211,4 @@ def test_a_copy_is_a_parallel_model_of_its_own():
     assert_same_step(alone, twin, packed())
     sw.disable_parallelism(twin)
     assert_same_output(alone.eval(), twin.eval(), **packed())
-    assert parallel.train()(**packed()).logits is None
+    assert parallel.train()(**packed()).logits.is_pending

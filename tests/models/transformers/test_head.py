@@ -96,7 +96,9 @@ def test_fsdp(head_apart):
 
 
 def test_ddp_that_looks_for_unused_parameters():
-    assert_tiled(model_of(), lambda each: DistributedDataParallel(each, find_unused_parameters=True))
+    assert_tiled(
+        model_of(), lambda each: DistributedDataParallel(each, find_unused_parameters=True)
+    )
 
 
 @pytest.mark.parametrize("broken", [False, True])
@@ -147,14 +149,26 @@ def test_logits_say_so_if_the_head_has_changed(fused):
 def test_linear_cross_entropy_runs_on_shards(reduction):
     alone, ids, weights = GPT(), tokens(100), torch.rand(50)
     alone.head, head = None, torch.nn.Linear(32, 50)
-    sw.enable_parallelism(model := copy.deepcopy(alone), cp := sw.ContextParallel(), sharded_outputs=True)
-    options = {"linear_bias": head.bias, "weight": weights, "label_smoothing": 0.1, "ignore_index": 7}
+    sw.enable_parallelism(
+        model := copy.deepcopy(alone), cp := sw.ContextParallel(), sharded_outputs=True
+    )
+    options = {
+        "linear_bias": head.bias,
+        "weight": weights,
+        "label_smoothing": 0.1,
+        "ignore_index": 7,
+    }
 
     def loss(each):
         rows, targets = each(ids).flatten(0, 1), ids.flatten()
-        return functional.linear_cross_entropy(rows, head.weight, targets, reduction=reduction, **options)
+        return functional.linear_cross_entropy(
+            rows, head.weight, targets, reduction=reduction, **options
+        )
 
-    found = [torch.autograd.grad(loss(each).square().sum(), [*head.parameters(), each.embed.weight]) for each in (model, alone)]
+    found = [
+        torch.autograd.grad(loss(each).square().sum(), [*head.parameters(), each.embed.weight])
+        for each in (model, alone)
+    ]
     assert_close(*found, atol=1e-2, rtol=1e-3)
     flops = [usage.flops(cp, lambda each=each: loss(each)) for each in (model, alone)]
     assert flops[0] < 1.1 * flops[1] / 3

@@ -13,7 +13,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import seqweave as sw
-from seqweave.integrations.transformers.released_logits import MODEL_TYPES
 from tests.models.transformers.models import (
     CLOSE,
     assert_same_generation,
@@ -26,14 +25,24 @@ from tests.models.transformers.models import (
     tokens,
 )
 
+MODEL_TYPES = """
+    afmoe apertus arcee axk1 beam bitnet cohere cohere2 cohere2_moe deepseek_v2 deepseek_v3
+    diffllama ergo ernie4_5 ernie4_5_moe exaone4 exaone_moe flex_olmo flint gemma gemma2 gemma3_text
+    glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss granite granite_swa granitemoe
+    granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax jais2
+    jetmoe kolibri1 laguna llama mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 ministral
+    ministral3 mistral mixtral nanochat olmo olmo2 olmo3 olmoe persimmon phi phi3 qwen2 qwen2_moe
+    qwen3 qwen3_moe seed_oss smollm3 solar_open starcoder2 vaultgemma youtu
+"""
+
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES))
-def test_every_listed_architecture_trains_and_generates(model_type):
+@pytest.mark.parametrize("model_type", MODEL_TYPES.split())
+def test_common_architectures_train_and_generate(model_type):
     alone, parallel = pair(model_type)
     assert_same_step(alone, parallel, {**packed(), "output_router_logits": True})
     inputs = padded()
-    assert parallel(**inputs).logits is None
+    assert parallel(**inputs).logits.is_pending
     ids, mask = inputs["input_ids"][:, :19], inputs["attention_mask"][:, :19]
     assert_same_generation(alone, parallel, ids, attention_mask=mask, max_new_tokens=2)
 

@@ -53,7 +53,7 @@ def test_data_parallel_wrappers(wrapper, enable_first):
     if not enable_first:
         sw.enable_parallelism(wrapped)
     output = wrapped(**inputs)
-    assert output.logits is None
+    assert output.logits.is_pending
     (output.loss + alone(**inputs).loss).backward()
     assert_same_gradients(model, alone, whole)
 

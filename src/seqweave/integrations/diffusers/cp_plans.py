@@ -70,7 +70,9 @@ class _EarlySplit:
             value = given.get(name)
             fits = isinstance(value, Tensor) and split.expected_dims == value.dim() > split.dim
             if fits:
-                given[name] = self.route.shard_tokens(given[name], split.dim, 0 if split.dim else None)
+                given[name] = self.route.shard_tokens(
+                    given[name], split.dim, 0 if split.dim else None
+                )
         return tuple(given.values())[: len(args)], {name: given[name] for name in kwargs}
 
 

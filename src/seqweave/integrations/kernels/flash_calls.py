@@ -122,7 +122,13 @@ def _documents(
 
 
 def _sees(
-    ends: Tensor, key_ends: Tensor, window: tuple[int, int], _: Any, __: Any, row: Tensor, key: Tensor
+    ends: Tensor,
+    key_ends: Tensor,
+    window: tuple[int, int],
+    _: Any,
+    __: Any,
+    row: Tensor,
+    key: Tensor,
 ) -> Tensor:
     """In each document, the queries are the last tokens."""
     own, theirs = (

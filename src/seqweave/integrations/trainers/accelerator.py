@@ -22,7 +22,9 @@ from seqweave.models import contexts
 from seqweave.models.blocks import find_blocks
 
 _DEFAULT_TIMEOUT = 1800  # seconds, as accelerate's
-_EARLIER = "_seqweave_earlier"  # on a disabled accelerator, which one rank may enable again by itself
+_EARLIER = (
+    "_seqweave_earlier"  # on a disabled accelerator, which one rank may enable again by itself
+)
 
 
 def install(
@@ -43,7 +45,9 @@ def install(
     for model in accelerator._models:
         grouped.shard(model)
     undo.callback(
-        lambda: vars(accelerator).update({_EARLIER: (cp, earlier, refusals.prepared_by(accelerator))})
+        lambda: vars(accelerator).update(
+            {_EARLIER: (cp, earlier, refusals.prepared_by(accelerator))}
+        )
     )
 
 

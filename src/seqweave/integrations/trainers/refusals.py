@@ -8,7 +8,9 @@ from accelerate import DistributedType
 
 from seqweave.comm import process_groups
 
-_TESTED = [f"{each}Trainer" for each in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")]
+_TESTED = [
+    f"{each}Trainer" for each in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")
+]
 _UNTESTED_ENGINES = (DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
@@ -56,7 +58,9 @@ def check_accelerator(accelerator: Any, tensor_ranks: int = 1) -> None:
 
 
 def prepared_by(accelerator: Any) -> list[int]:
-    return list(map(id, (*accelerator._models, *accelerator._dataloaders, *accelerator._schedulers)))
+    return list(
+        map(id, (*accelerator._models, *accelerator._dataloaders, *accelerator._schedulers))
+    )
 
 
 def check_unprepared(accelerator: Any) -> None:

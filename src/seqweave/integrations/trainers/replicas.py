@@ -44,7 +44,9 @@ class Replicas:
             groups = [row[at::tensor_ranks] for row in rows for at in range(tensor_ranks)]
             cp = ContextParallel(cp, group=process_groups.own_of(groups, timeout), timeout=timeout)
         self.cp: ContextParallel = cp
-        self._readers = ContextParallel(group=self._row, timeout=timeout) if tensor_ranks > 1 else cp
+        self._readers = (
+            ContextParallel(group=self._row, timeout=timeout) if tensor_ranks > 1 else cp
+        )
         shutdown.holders.add(self)
 
     def release(self) -> None:

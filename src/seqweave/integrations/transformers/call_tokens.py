@@ -92,7 +92,11 @@ def _shard_cache(route: ShardedRoute, cache: Any) -> bool:
     for layer in getattr(cache, "layers", ()):
         keys: Any = getattr(layer, "keys", None)
         past |= keys is not None
-        if type(keys) is Tensor and static_cache.is_static(layer) and not torch.compiler.is_compiling():
+        if (
+            type(keys) is Tensor
+            and static_cache.is_static(layer)
+            and not torch.compiler.is_compiling()
+        ):
             static_cache.shard(layer, route.ranks_name)
         whole = type(keys) is Tensor and isinstance(layer, DynamicLayer) and keys.dim() == 4
         if whole and keys.size(2) >= route.cp.size:

@@ -103,7 +103,9 @@ def _enter(
         mask_copies.share(True)
     given = inputs.by_name(names, args, kwargs)
     tokens = call_tokens.choose(route, habits, part.config, given)
-    tokens = tokens._replace(is_scored=habits.has_head and part.training and given.get("labels") is not None)
+    tokens = tokens._replace(
+        is_scored=habits.has_head and part.training and given.get("labels") is not None
+    )
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
     scope.assign(call.current.cell, "value", call.current.cell.value._replace(hints=tokens))

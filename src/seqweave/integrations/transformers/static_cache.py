@@ -39,6 +39,10 @@ def is_static(layer: Any) -> bool:
 def shard(layer: Any, ranks: str) -> None:
     for name in ("keys", "values"):
         old: Tensor = getattr(layer, name)
-        whole = old if old.size(2) else old.new_empty(resized(old.shape, 2, layer.max_cache_len), device="meta")
+        whole = (
+            old
+            if old.size(2)
+            else old.new_empty(resized(old.shape, 2, layer.max_cache_len), device="meta")
+        )
         setattr(layer, name, own := own_share(whole, ranks_named(ranks), 2, old.device))
         torch._dynamo.mark_static_address(to_local(own))

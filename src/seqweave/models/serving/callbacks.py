@@ -57,7 +57,11 @@ class Callback:
         if name.startswith("__"):
             raise AttributeError(name)
         use = partial(self._use, self._outline.number, name)
-        return (lambda *args, **kwargs: use(args, kwargs)) if name in self._outline.methods else use(None, None)
+        return (
+            (lambda *args, **kwargs: use(args, kwargs))
+            if name in self._outline.methods
+            else use(None, None)
+        )
 
 
 class Effects:

@@ -105,7 +105,9 @@ class _Server:
             if path_of(value) is not None or not messages.is_callback(value):
                 return value
             callbacks.append(value)
-            return Callback(Outline.of(value, len(callbacks) - 1), partial(self._use, callbacks, given))
+            return Callback(
+                Outline.of(value, len(callbacks) - 1), partial(self._use, callbacks, given)
+            )
 
         given = leaves((args, kwargs))
         if method == "__call__" and (not path or path[-1] in _RUNS):
@@ -213,7 +215,9 @@ class _Server:
 def _modes() -> tuple[Any, ...]:
     """The caller's, which belong to its thread."""
     devices = {"cpu", (torch.accelerator.current_accelerator() or torch.device("cpu")).type}
-    casts = {each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
+    casts = {
+        each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)
+    }
     gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     return gradients, inference, casts, scope.state.scope.backend
 

@@ -21,7 +21,9 @@ class Leader(Protocol):
 
 
 def resolve(target: Any, path: Path) -> Any:
-    return reduce(lambda x, step: getattr(x, step) if type(step) is str else x[step[0]], path, target)
+    return reduce(
+        lambda x, step: getattr(x, step) if type(step) is str else x[step[0]], path, target
+    )
 
 
 class StandIn:
@@ -45,7 +47,11 @@ class StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._leader.lead(self._path, "__call__", args, kwargs)
         owner = self._path[:-1]  # as `to` and `eval` give
-        return StandIn(self._leader, owner) if result is resolve(self._leader.target, owner) else result
+        return (
+            StandIn(self._leader, owner)
+            if result is resolve(self._leader.target, owner)
+            else result
+        )
 
     def __getattr__(self, name: str) -> Any:
         return _part(self, name)

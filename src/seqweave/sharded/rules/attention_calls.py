@@ -138,7 +138,12 @@ def sdpa(
         # All-gather K/V, so that the mask stays sharded by rows.
         with _alone(sharding):
             out = alone(
-                lead.local, all_gather(key), all_gather(value), part(attn_mask), dropout_p, **options
+                lead.local,
+                all_gather(key),
+                all_gather(value),
+                part(attn_mask),
+                dropout_p,
+                **options,
             )
         return from_local(out, sharding.at(out.ndim + back))
     if learned or not (sides := _sides(function, query, key, value, -2)):

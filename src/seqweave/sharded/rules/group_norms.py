@@ -37,6 +37,13 @@ def group_norm(
     return from_local(_normalized(rows, variance, mean, weight, bias, eps), input.sharding)
 
 
+@collective(torch.group_norm)
+def builtin_group_norm(
+    function: Function, input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float, *_: bool
+) -> Any:
+    return group_norm(functional.group_norm, input, num_groups, weight, bias, eps)
+
+
 @collective(functional.instance_norm)
 def instance_norm(
     function: Function,

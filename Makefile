@@ -3,21 +3,22 @@ BIN := .venv/bin
 READY := .venv/ready
 
 .PHONY: test lint test-slow test-sim test-versions fuzz soak sweep gpu-check
-.PHONY: demo demo-sim bench reference
+.PHONY: demo demo-sim bench bench-length reference
 
 test: lint
 	$(BIN)/pytest -q -m "not slow"
 
-LIBRARIES := tests/sharded/test_libraries.py
+LIBRARIES := tests/sharded/test_libraries.py tests/models/trainers/test_engines.py
 
 test-slow: .venv/libraries
 	PYTHONPATH=$(CURDIR)/$< TRITON_INTERPRET=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q $(LIBRARIES)
-	$(BIN)/pytest -q -m slow --ignore $(LIBRARIES) $(ARGS)
+	$(BIN)/pytest -q -m slow $(addprefix --ignore=,$(LIBRARIES)) $(ARGS)
 
 # Apart, since transformers and PEFT import bitsandbytes where they find it, and it uses the network.
 .venv/libraries: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ \
-		bitsandbytes cache-dit liger-kernel torchao deepspeed einops hjson msgpack ninja py-cpuinfo
+		bitsandbytes cache-dit liger-kernel torchao deepspeed einops hjson msgpack ninja py-cpuinfo \
+		torchtitan spmd_types tyro docstring_parser typeguard
 	touch $@
 
 # Each of these torch builds takes gigabytes.
@@ -69,6 +70,13 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# Then, with two layers: the same, ten times the tokens, and one rank of 64.
+bench-length: .venv-sim/ready
+	$(SIM) --ranks 2 -m benchmarks.length
+	$(SIM) -m benchmarks.length --layers 2 --replay 2
+	$(SIM) -m benchmarks.length --layers 2 --replay 2 --tokens 10240
+	$(SIM) -m benchmarks.length --layers 2 --replay 64
 
 # One file of benchmarks/, as in `make bench-step`.
 bench-%: $(READY)

@@ -73,8 +73,10 @@ def report(cp, given):
         longest, missed = GPUS * FREE / 1000 / kilobytes, missed or kilobytes > bound
         if os.environ.get("RANK", "0") == "0":
             print(
-                f"| {cp.size} ranks of {given.tokens:,} tokens | save_memory={saves} | "
-                f"{kilobytes:.0f} kB | at most {bound} | {longest:,.0f} tokens on {GPUS} GPUs |"
+                f"| {given.layers} layers | {cp.size} ranks of {given.tokens:,} tokens | "
+                f"save_memory={saves} | {kilobytes:.0f} kB | at most {bound} | "
+                + f"{longest:,.0f} tokens on {GPUS} GPUs |"
+                * (given.layers == LAYERS)
             )
     return int(missed)
 

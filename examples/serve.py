@@ -1,7 +1,7 @@
 """Serve a Wan pipeline over HTTP, with every request split over all ranks.
 
     torchrun --nproc-per-node 4 examples/serve.py --cfg-degree 2
-    curl localhost:8000/render -H 'content-type: application/json' -d '{"prompt": "A fox"}' -o fox.npy
+    curl localhost:8000/render --json '{"prompt": "A red fox in the snow"}' -o fox.npy
 
 The answer is the frames as a NumPy array. A client that hangs up cancels its request.
 """

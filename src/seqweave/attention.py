@@ -172,10 +172,10 @@ def attention(
         mask, mask_data = None, []
     if _needs_gradients(mask_data):
         assert mask is not None
-        extras = joint is not None or sinks is not None or softcap is not None or return_lse
-        extras = extras or (backend or around.backend) not in ("auto", "native")
+        is_special = joint is not None or sinks is not None or softcap is not None or return_lse
+        is_special = is_special or (backend or around.backend) not in ("auto", "native")
         is_placed = layout is not None or cp is None or cp.size == 1
-        if mask.spec in learned_bias.MASKS and is_placed and not (extras or deferred_error):
+        if mask.spec in learned_bias.MASKS and is_placed and not (is_special or deferred_error):
             given = (query, key, value), mask_data[0], "causal" in mask.spec, cp
             return learned_bias.attend(*given, (layout, kv_layout), scale, dropout_p, around.stream)
         deferred_error = deferred_error or (

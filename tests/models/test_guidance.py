@@ -56,7 +56,7 @@ def rows_seen(layer):
 
 def first_query(pipeline):
     denoiser = getattr(pipeline, "transformer", None) or pipeline.unet
-    return [each for name, each in denoiser.named_modules() if name.endswith("to_q")][0]
+    return next(each for name, each in denoiser.named_modules() if name.endswith("to_q"))
 
 
 @pytest.mark.ranks(2, 4)

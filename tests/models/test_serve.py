@@ -129,7 +129,7 @@ def test_without_serve_an_error_outside_the_model_reaches_the_peers(place):
 
 @pytest.mark.ranks(2)
 def test_the_ranks_idle_past_the_timeout_without_spinning():
-    pipeline, alone, call = served(cp=sw.ContextParallel(timeout=3))
+    pipeline, *_ = served(cp=sw.ContextParallel(timeout=3))
     dist.barrier()
     with sw.serve(pipeline):
         pass

@@ -57,7 +57,7 @@ class CPGroup:
 
     def terms(self, fields: Mapping[str, object], traffic: object = None) -> Terms:
         """The `fields` must decide the sizes of the call's messages, or else `traffic` must."""
-        own = {"config": self.config, "cluster": self.cluster or "detected"}
+        own: dict[str, object] = {"config": self.config, "cluster": self.cluster or "detected"}
         own |= {"save_memory": True} if self.saving_memory else {}
         return Terms.of({**fields, **own}, None if traffic is None else (traffic, own))
 

@@ -128,7 +128,8 @@ def _listed(output: Any) -> list[Any]:
 
 
 def _store(stage: Any) -> Any:
-    return (stage.group or dist.group.WORLD).get_group_store()
+    group: Any = stage.group or dist.group.WORLD
+    return group.get_group_store()
 
 
 def _tell(stage: Any, subject: str, value: Any) -> None:

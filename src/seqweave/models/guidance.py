@@ -178,8 +178,8 @@ class Guidance:
         with request(self.contexts.all):
             if not turn.is_shared and (self._exchange(turn) or turn.outline != expected):
                 raise ValueError(
-                    f"a call of {type(self.model).__name__} changed its state, or the shapes of its "
-                    "outputs, where the same call before did not; leave cfg_degree at 1"
+                    f"a call of {type(self.model).__name__} changed its state, or the shapes of "
+                    "its outputs, where the same call before did not; leave cfg_degree at 1"
                 )
         for each, value in zip(turn.promised, turn.tensors, strict=True):
             each.arrive(value)

@@ -1,4 +1,4 @@
-"""Python values on their way from the first rank to the others, each of which has its own device."""
+"""Python values on their way from one rank to others, each of which has its own device."""
 
 from __future__ import annotations
 

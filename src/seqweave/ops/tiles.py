@@ -179,7 +179,7 @@ def _fill(program: Program, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
 def _gradients(
     program: Program, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor | None
 ) -> list[Tensor]:
-    """The result's sum, and the gradients that are needed: with no `upstream`, those of that sum."""
+    """The result's sum, and the needed gradients: with no `upstream`, those of that sum."""
     if _torch.compiler.detect_fake_mode(inputs) is not None:
         return _gradients_op(program.name, inputs, needs, upstream)
     places = [at for at, needed in enumerate(needs) if needed]

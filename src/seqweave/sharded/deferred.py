@@ -27,8 +27,8 @@ from seqweave.sharded.tensor import Sharded, Wrapper, from_local
 # What each function makes of a call with a deferred operand. `deferred_rules` fills it.
 NOTES: dict[Function, Function] = {}
 _CHANGED = (
-    "{} changed before it was used. Logits, and with save_memory=True an MLP's activations, are "
-    "computed at their first use; use or clone() them before the change, such as an optimizer's step"
+    "{} changed before its first use, when logits are computed, as with save_memory=True are an "
+    "MLP's activations; use it before the change, such as an optimizer's step"
 )
 
 
@@ -42,7 +42,7 @@ class Input:
         tensor = self.tensor
         if isinstance(tensor, Sharded):
             if aliases.has_changed(self.stamp, tensor):
-                raise ValueError(_CHANGED.format("the input of a deferred tensor"))
+                raise ValueError(_CHANGED.format("the input of a deferred tensor has"))
             return tensor
         if not torch.compiler.is_compiling():
             is_trained = tensor.requires_grad and _torch.dispatch.base_of(tensor).is_leaf

@@ -1,4 +1,4 @@
-"""The operations that a deferred tensor notes. Each treats every token alone, whatever the shape."""
+"""The operations that a deferred tensor notes. Each treats every token alone, in any shape."""
 
 from __future__ import annotations
 

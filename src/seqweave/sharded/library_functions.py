@@ -68,11 +68,12 @@ def intercept(model: nn.Module) -> None:
                     patches.patch(value, "forward", _with_rules(value.forward, key, value))
             elif inspect.isbuiltin(value) and _is_apply(value):  # it was taken before our patch
                 patches.patch(holder, name, value.__self__.apply)  # type: ignore[attr-defined]
-            elif inspect.isfunction(value) and (key := _key(value)) in RULES:
+            elif (key := _key(value)) in RULES:
                 patches.patch(holder, name, _with_rules(value, key, value))
-            elif isinstance(value, staticmethod) and inspect.isfunction(inner := value.__func__):
-                if (key := _key(inner)) in RULES:
-                    patches.patch(holder, name, staticmethod(_with_rules(inner, key, inner)))
+            elif (
+                isinstance(value, staticmethod) and (key := _key(inner := value.__func__)) in RULES
+            ):
+                patches.patch(holder, name, staticmethod(_with_rules(inner, key, inner)))
 
 
 def _is_apply(method: Any) -> bool:
@@ -82,6 +83,8 @@ def _is_apply(method: Any) -> bool:
 
 def _key(function: Any) -> str:
     """Empty for someone else's wrapper, to which `functools.wraps` has given the same name."""
+    if not inspect.isfunction(function):
+        return ""
     package = str(function.__module__).partition(".")[0]
     author = function.__globals__.get("__name__", "").partition(".")[0]
     is_wrapper = hasattr(function, "__wrapped__") and author not in (package, "torch")

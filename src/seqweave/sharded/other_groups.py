@@ -39,7 +39,7 @@ def holds_same_tokens(group: Any, sharding: Sharding) -> bool:
 
 
 def check_sum(group: Any, sharding: Sharding) -> None:
-    """A sum over the context's own ranks is gathered, which is right only if their weights agree."""
+    """A sum over the context's own ranks is gathered, and right only if their weights agree."""
     cp, model = sharding.cp, current.cell.value.model
     ranks = dist.get_process_group_ranks(_torch.distributed.group_named(group or dist.group.WORLD))
     weights = filter(_torch.distributed.is_dtensor, model.parameters() if model else ())

@@ -28,7 +28,7 @@ def known(condition: bool) -> bool:
     return condition
 
 
-def is_static(size: int) -> bool:
+def is_static(size: Any) -> bool:
     return isinstance(size, int) or torch.fx.experimental.symbolic_shapes.has_static_value(size)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import seqweave as sw
 from tests.models.trainers.parts import (
     VOCABULARY,
     collate,
@@ -226,3 +227,15 @@ def train_on_a_random_mask(enable, folder):
 
 def test_a_callback_may_draw_on_the_first_rank_alone(pool):
     assert_same_run(pool, 1, train_on_a_random_mask)
+
+
+def saving_memory(enable, folder):
+    trainer = build(folder, activation_checkpointing=True)
+    if torch.distributed.get_world_size() == 4:
+        sw.enable_parallelism(trainer, sw.ContextParallelConfig(2), save_memory=True)
+    trainer.train()
+    return outcome(trainer)
+
+
+def test_save_memory(pool):
+    assert_same_run(pool, 2, saving_memory)

@@ -30,7 +30,7 @@ _PER_BATCH = "max_length_q", "max_length_k", "num_items_in_batch"
     "transformers:recurrent_kimi_delta_attention fla:fused_recurrent_kda",
 )
 def few_steps(function: Function, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A draft's last tokens are stepped one by one. Each rank does that, so the state stays whole."""
+    """Every rank steps through a draft's last tokens, so that the state stays whole."""
     if query.size(1) >= FEW_TOKENS:
         return NotImplemented
     return function(*full_tensors((query, *args)), **full_tensors(kwargs))

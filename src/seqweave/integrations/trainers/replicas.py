@@ -4,7 +4,7 @@
 replica 0    rank 0   rank 1       a row reads one batch, and splits its tokens
 replica 1    rank 2   rank 3       a column holds one value of each replica
 
-With tensor parallelism, a row has a context group for each tensor rank, and neighbours share tokens.
+With tensor parallelism, a row has a context group for each tensor rank, and these interleave.
 """
 
 from __future__ import annotations

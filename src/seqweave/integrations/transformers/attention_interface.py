@@ -76,7 +76,7 @@ def _attention_forward(function: Any, name: str, /, *args: Any, **options: Any) 
 
 
 def _may_be_sharded(*tensors: Tensor) -> bool:
-    """And only by tokens or by samples. The tracer cannot tell, and on whole tensors our call is right too."""
+    """By tokens or samples. The tracer cannot tell, and on whole tensors our call is right too."""
     if torch.compiler.is_dynamo_compiling():
         return True
     return {each.sharding.dim for each in tensors if type(each) is Sharded} in ({2}, {0})

@@ -1,4 +1,4 @@
-"""Callbacks and streamers, which run on the first rank alone. The others take over what they did."""
+"""Callbacks and streamers run on the first rank alone. The others take over what they did."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Callback:
 
 
 class Effects:
-    """What a callback may change: its arguments, and the attributes of the pipeline's plain parts."""
+    """What a callback may change: its arguments, and the pipeline and its scheduler."""
 
     def __init__(self, target: Any, args: Any, kwargs: Any) -> None:
         given = [*(args or ()), *(kwargs or {}).values()]

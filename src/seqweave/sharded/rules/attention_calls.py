@@ -119,8 +119,8 @@ def sdpa(
     def part(each: Any) -> Any:
         return each if each is None else align(each, broadcast_part(each, sharding, back), function)
 
-    structured, alone = isinstance(attn_mask, Mask), partial(sharded_sdpa, None, None, None)
-    learned = _is_learned(attn_mask)
+    structured, learned = isinstance(attn_mask, Mask), _is_learned(attn_mask)
+    alone: Function = partial(sharded_sdpa, None, None, None)
     if back < -2:  # the samples or heads are shared out, so each rank has whole sequences
         if not broadcasts(tensors, sharding, back):
             return NotImplemented

@@ -95,6 +95,7 @@ class ContextParallel:
         self.check, self._planning = self._cp_group.check, (config, cluster)
         in_world = [0] if group is None else dist.get_process_group_ranks(group)
         self._saves_memory = False
+        self._branch: ContextParallel | None = None  # this rank's half, under `cfg_degree=2`
         self._global_ranks = tuple(in_world[each] for each in members)
 
     @classmethod

@@ -1,6 +1,11 @@
 """Guidance branches side by side, and groups that each take their own prompts."""
 
+import copy
+import itertools
+import random
+
 import diffusers
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +15,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from tests import usage
 from tests.models.test_pipelines import CLOSE, render, stable_diffusion, wan
+from tests.models.test_streaming import Video
 from tests.zoo import denoisers
 
 
@@ -152,3 +158,69 @@ def test_a_smaller_config_makes_groups_with_their_own_prompts(cfg_degree):
     sw.enable_parallelism(pipeline, config, cfg_degree=cfg_degree, components="all")
     assert_close(render(pipeline, call, seed=group, steps=2 + group), expected, **CLOSE)
     assert usage.flops(sw.ContextParallel(), lambda: render(pipeline, call)) < 0.6 * whole
+
+
+class Counter:
+    """Each way to keep a number that later calls read."""
+
+    __slots__ = "array", "forward", "kind", "slot", "steps", "tensor"
+    shared = 0
+
+    def __init__(self, kind, forward):
+        self.kind, self.forward, self.slot = kind, forward, 0
+        self.array, self.tensor = np.zeros(1), torch.zeros(())
+        self.steps, Counter.shared = itertools.count() if kind == "iterator" else None, 0
+
+    def run(self, *args):
+        self.slot += self.kind == "slot"
+        Counter.shared += self.kind == "class"
+        self.array += self.kind == "array"
+        self.tensor.data += self.kind == "data"
+        count = self.slot + self.shared + self.array.item() + self.tensor + next(self.steps or iter([0]))
+        return self.forward(*args) + count * torch.arange(24.0) / 99
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["slot", "class", "array", "data", "iterator"])
+@pytest.mark.filterwarnings("ignore:under cfg_degree")
+def test_state_behind_a_replaced_method_is_seen(kind):
+    found = []
+    for enabled in (False, True):
+        pipeline, call = guided_wan()
+        block = pipeline.transformer.blocks[1]
+        block.forward = Counter(kind, block.forward).run
+        if enabled:
+            sw.enable_parallelism(pipeline, cfg_degree=2)
+        found.append(render(pipeline, call, steps=3))
+    assert_close(*found, **CLOSE)
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("kind", ["growing", "whole", "sharded"])
+@torch.no_grad()
+def test_a_batched_denoiser_writes_to_its_callers_cache(ranks, kind):
+    cp, alone = sw.ContextParallel(), Video()
+    sw.enable_parallelism(model := copy.deepcopy(alone), cp, cfg_degree=2)
+
+    def empty():
+        buffers = {name: torch.zeros(2, 36, 4, 8) for name in "kv"} | {"end": torch.zeros(1).long()}
+        return [{} if kind == "growing" else copy.deepcopy(buffers) for _ in "12"]
+
+    caches, expected = sw.shard_cache(empty(), cp, dim=1) if kind == "sharded" else empty(), empty()
+    for at in range(4):
+        x = torch.randn(2, 12, 32)
+        assert_close(model(x, caches, 12 * at), alone(x, expected, 12 * at), **CLOSE)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("cfg_degree", [1, 2])
+def test_one_rank_enables_again_by_itself_though_python_is_seeded_apart(cfg_degree):
+    pipeline, call = guided_wan()
+    random.seed(dist.get_rank())
+    sw.enable_parallelism(pipeline, cfg_degree=cfg_degree)
+    expected = render(pipeline, call)
+    if dist.get_rank() == 0:
+        sw.disable_parallelism(pipeline)
+        assert_close(render(pipeline, call), expected, **CLOSE)
+        sw.enable_parallelism(pipeline, cfg_degree=cfg_degree)
+    assert_close(render(pipeline, call), expected, **CLOSE)

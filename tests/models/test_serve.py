@@ -54,7 +54,8 @@ def test_callbacks_run_on_the_first_rank_and_hold_for_all():
 
     def meddle(real, given, step, _, tensors):
         steps.append(step)
-        tensors["latents"].mul_(0.9)
+        tensors["latents"].data.mul_(0.9)
+        real.scheduler.sigmas[-2] *= 0.9
         given.vae.decode(tensors["latents"])  # a preview
         real._guidance_scale, given._interrupt = 2.0 + step, step == 2
         return {"latents": tensors["latents"] + torch.randn(()) / 9}
@@ -108,7 +109,7 @@ def test_any_error_raises_on_the_first_rank_and_the_next_request_is_right(cfg_de
         for error, bad in [
             (ValueError, {"height": 7}),
             (ZeroDivisionError, {"callback_on_step_end": lambda *_: 1 / 0}),
-            (TypeError, {"attention_kwargs": {"file": (each for each in ())}}),
+            (ValueError, {"attention_kwargs": {"file": (each for each in ())}}),
         ] * bool(remote):
             with pytest.raises(error):
                 render(remote, call | bad)

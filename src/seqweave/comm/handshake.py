@@ -110,7 +110,7 @@ class Handshake:
             if reply.epoch > own.epoch or (failure and reply.epoch == own.epoch):
                 channel.epoch |= 1  # all ranks know, so this one need not announce it
                 raise RankMismatchError(
-                    f"rank {rank} raised {failure} in the model's forward"
+                    f"rank {rank} raised {failure} in its call of the model"
                     if failure
                     else f"{self._terms.operation}: rank {rank} has left this step, as after "
                     "an error of its own, and has begun a later call of a model"

@@ -47,8 +47,10 @@ def own_of(
     return built[key]()
 
 
-def has_built(groups: Sequence[Sequence[int]]) -> bool:
-    return repr((groups, None)) in _divisions.get(dist.group.WORLD, ())  # type: ignore[arg-type]
+def has_built(ranks: Sequence[Any]) -> bool:
+    """Whether `own_of`, with no timeout, or `among` would give these at once."""
+    built = _divisions.get(dist.group.WORLD, ())  # type: ignore[arg-type]
+    return repr((ranks, None)) in built or repr(ranks) in built
 
 
 def among(ranks: Sequence[int]) -> dist.ProcessGroup:

@@ -40,13 +40,17 @@ def open_forward(channel: HostChannel) -> None:
 
 def begin_epoch(channel: HostChannel) -> None:
     """Inside a request, only after a failure. So an error between two forwards is heard."""
-    if channel.is_unattended:
-        raise ValueError(
-            "the other ranks are waiting inside seqweave.serve; make this call through the "
-            "stand-in that it gave, or in a callback through the pipeline that is handed in"
-        )
+    _check_attended(channel)
     if channel.epoch % 2 or not channel.requests:
         channel.epoch = (channel.epoch | 1) + 1
+
+
+def _check_attended(channel: HostChannel) -> None:
+    if channel.is_unattended:
+        raise ValueError(
+            "the other ranks are waiting inside seqweave.serve, and make no backward; call the "
+            "model through the stand-in that it gave, or in a callback the pipeline that it gets"
+        )
 
 
 def close_forward(channel: HostChannel, pad: Pad) -> None:
@@ -65,6 +69,7 @@ def propose(
     channel: HostChannel, terms: Terms, error: Exception | None, numbers: Sequence[int], pad: Pad
 ) -> Handshake | None:
     """The call's handshake, or None if it may go ahead without one."""
+    _check_attended(channel)
     _notice_failed_backward(channel)
     call = None if error or numbers or not _runs_step(channel) else channel.script.match(terms)
     # A call that is being captured sends nothing yet, so no peer may pad it.

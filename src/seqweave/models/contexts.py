@@ -34,6 +34,7 @@ def contexts_of(cp: Any, cfg_degree: int, model: nn.Module) -> Contexts:
         if earlier and not isinstance(cp, ContextParallel) and cp in (None, earlier._planning[0]):
             cp = earlier
         whole = context_of(cp)
+        whole._branch = None
         return Contexts(whole, whole, None)
     config = cp._planning[0] if isinstance(cp, ContextParallel) else cp
     if not isinstance(cp, ContextParallel):
@@ -45,17 +46,17 @@ def contexts_of(cp: Any, cfg_degree: int, model: nn.Module) -> Contexts:
         )
     if cp.size % 2 or not cp.check:
         raise ValueError(f"cfg_degree=2 needs an even number of ranks and check=True, got {cp}")
-    cp._cp_group.agree({"operation": "dividing the ranks into branches", "branch": config}, None)
     ranks, half = sorted(cp._global_ranks), cp.size // 2
     side, place = divmod(ranks.index(cp._global_ranks[cp.rank]), half)
+    members = ranks[side * half :][:half], ranks[place::half]
+    if not process_groups.has_built(members[1]):  # later, one rank may come here by itself
+        cp._cp_group.agree({"operation": "dividing the ranks into branches", "config": config}, None)
     assert cp._cp_group.peers is not None
     options: Any = {"timeout": cp._cp_group.peers.timeout, "cluster": cp._planning[1]}
-    branch = ContextParallel(
-        config, group=process_groups.among(ranks[side * half :][:half]), **options
-    )
-    return Contexts(
-        cp, branch, ContextParallel(group=process_groups.among(ranks[place::half]), **options)
-    )
+    halves, pairs = map(process_groups.among, members)
+    if cp._branch is None:
+        cp._branch = ContextParallel(config, group=halves, **options)
+    return Contexts(cp, cp._branch, ContextParallel(group=pairs, **options))
 
 
 def context_of(cp: Any) -> ContextParallel:

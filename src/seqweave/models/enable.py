@@ -82,8 +82,8 @@ def enable_parallelism(
         raise ValueError("config is another name for cp; pass one of them")
     cp = config if cp is None else cp
     manual = plan is not None or sharded_inputs
-    if cfg_degree != 1 and (manual or trainers.accepts(target)):
-        raise ValueError("cfg_degree goes with a pipeline or a denoiser, and with no plan")
+    if cfg_degree != 1 and (manual or sharded_outputs or trainers.accepts(target)):
+        raise ValueError("cfg_degree does not go with a trainer, a plan, or sharded inputs or outputs")
     if trainers.accepts(target):
         enable = partial(enable_parallelism, plan=plan, layout=layout, components=components)
         enable = partial(enable, sharded_inputs=sharded_inputs, sharded_outputs=sharded_outputs)

@@ -15,13 +15,14 @@ import torch
 
 from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
+from seqweave.comm.host_channel import HostChannel
 from seqweave.encoding import freeze
 
 GROUPS = 5  # of generators, each with a digest
 States = list[tuple[Any, bytes]]  # generators, each with a state
 
 # The first rank's states, by group and digest. Python's is seldom seeded, and seldom changes.
-_heard: weakref.WeakKeyDictionary[CPGroup, dict[int, tuple[int, list[bytes]]]]
+_heard: weakref.WeakKeyDictionary[HostChannel, dict[int, tuple[int, list[bytes]]]]
 _heard = weakref.WeakKeyDictionary()
 
 
@@ -57,7 +58,7 @@ class Generators:
         """
         if (channel := cp_group.transport.channel) is None:
             return []
-        doing, heard, own = "sharing the random state", _heard.setdefault(cp_group, {}), []
+        doing, heard, own = "sharing the random state", _heard.setdefault(channel, {}), []
         if not seen:
             cp_group.agree({"operation": "a model's random state"}, None, self.digests)
             seen = list(map(json.loads, channel.all_gather_text(doing, str(self.digests))))

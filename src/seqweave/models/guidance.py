@@ -95,7 +95,7 @@ class Guidance:
         args, kwargs = replace((args, kwargs), Pending, Pending.unwrapped)
         run, given = partial(method, *args, **kwargs), inputs.by_name(self.names, args, kwargs)
         first = _first_tensor(given, self.names)
-        is_batch = first is not None and len(first) % 2 == 0
+        is_batch = first is not None and len(first) > 1
         if torch.is_grad_enabled() or is_batch or not self._can_take_turns():
             self._fetch()
             splits = is_batch and not torch.is_grad_enabled()
@@ -251,10 +251,12 @@ def _split(
         return forward(*args, **kwargs)
     batch = len(_first_tensor(inputs.by_name(guidance.names, args, kwargs), guidance.names))  # type: ignore[arg-type]
 
-    def own(tensor: Tensor) -> Tensor:
-        has_samples = tensor.ndim > 2 and len(tensor) == batch and tensor.is_floating_point()
-        return entrances.enter(tensor, guidance.ranks_name, batch, 0) if has_samples else tensor
+    def own(value: Any) -> Any:
+        is_states = type(value) is Tensor and value.ndim > 2 and value.is_floating_point()
+        has_samples = is_states and len(value) == batch
+        return entrances.enter(value, guidance.ranks_name, batch, 0) if has_samples else value
 
-    args, kwargs = replace((args, kwargs), Tensor, own)
+    # Not inside a list or a dict, to which the model may write.
+    args, kwargs = tuple(map(own, args)), {name: own(each) for name, each in kwargs.items()}
     leave = partial(entrances.leave, ranks=guidance.ranks_name)
     return replace(forward(*args, **kwargs), Tensor, leave, objects=True)

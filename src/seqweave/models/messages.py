@@ -27,7 +27,13 @@ def dumps(value: Any, name_of: Callable[[Any], Any] = lambda _: None) -> bytes:
         persistent_id = staticmethod(name_of)
         reducer_override = staticmethod(_on_own_device)
 
-    Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    try:
+        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ValueError(
+            f"a value cannot be sent to the other ranks: {error}. Set up what needs a local "
+            "function, such as a hook or a step cache, on all ranks beforehand"
+        ) from error
     return stream.getvalue()
 
 

@@ -18,8 +18,11 @@ from seqweave.nested import replace
 from seqweave.sharded import aliases, runs
 from seqweave.sharded.redistribute import full_tensors
 from seqweave.sharded.rulebook import Function, decomposition
+from seqweave.sharded.rules.permutations import token_index
 from seqweave.sharded.sharding import Ranks, is_cyclic
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local, resized
+
+_FULL = "an index is out of bounds; the cache is full"
 
 
 def shard_cache(cache: Any, cp: ContextParallel, *, dim: int) -> Any:
@@ -43,6 +46,7 @@ def shard_cache(cache: Any, cp: ContextParallel, *, dim: int) -> Any:
         raise ValueError(
             f"cp must be the model's seqweave.ContextParallel, got {type(cp).__name__}"
         )
+    cp = cp._branch or cp
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     found = []
 
@@ -109,4 +113,14 @@ def write_at(function: Function, cache: Tensor, dim: int, index: Tensor, source:
     return cache
 
 
-_FULL = "index_copy_(): the index is out of bounds; the cache is full"
+@decomposition("__setitem__")
+def assign_at(function: Function, cache: Tensor, index: Any, source: Any) -> Any:
+    """`cache[:, positions] = source`."""
+    if not isinstance(cache, Sharded) or not any(map(is_cyclic, cache.sharding.owners.parts)):
+        return NotImplemented
+    if (positions := token_index(cache, index)) is None or not isinstance(source, Tensor):
+        return NotImplemented
+    if len(positions) == 1:  # which may count from the end
+        positions = torch.where(positions < 0, positions + cache.sharding.length, positions)
+    written = write_at(function, cache, cache.sharding.dim, positions.long(), source)
+    return written if written is NotImplemented else None

@@ -169,13 +169,26 @@ def _by_rules(function: Function, key: Any, args: Any, kwargs: dict[str, Any]) -
         args, kwargs = replace((args, kwargs), numpy.integer, int)
     kinds = {type(each) for each in tensors} - {Sharded}
     if any(map(is_outer, tensors)):
-        args, kwargs = replace((args, kwargs), Sharded, lambda x: x if is_outer(x) else Inner(x))
+        args, kwargs = replace((args, kwargs), Sharded, partial(_as_seen_by, tensors))
         key = None if find((args, kwargs), Inner) else key
     is_custom = not (_torch.dispatch.op_name(function) or "aten.").startswith(_OWN_NAMESPACES)
     if is_custom or any(map(_torch.dispatch.has_own_dispatch, kinds)):
         return RULES[OPAQUE][0].implementation(function, *args, **kwargs)
     result = try_rules(RULES.get(function, ()), function, args, kwargs, key)
     return gather_first(function, args, kwargs) if result is NotImplemented else result
+
+
+def _as_seen_by(tensors: Sequence[Any], tensor: Sharded) -> Tensor:
+    """As the rules for the outer sharding among `tensors` must see it."""
+    if is_outer(tensor):
+        return tensor
+    pair = next(filter(is_outer, tensors)).sharding.cp
+    if set(pair._global_ranks) <= set(tensor.sharding.cp._global_ranks):
+        raise ValueError(
+            "under cfg_degree=2 a tensor is sharded over both halves of the ranks; call "
+            "shard_cache after enable_parallelism, with the same cp"
+        )
+    return Inner(tensor)
 
 
 def try_rules(

@@ -1,4 +1,4 @@
-"""The function behind `nn.MultiheadAttention`, whose own SDPA call cannot be intercepted."""
+"""`nn.MultiheadAttention` on plain shards."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from seqweave import scope
 from seqweave.models.manual.forward_pass import ForwardPass
+from seqweave.multi_head import opened
 
 _POSITIONAL = (
     *("query", "key", "value", "embed_dim_to_check", "num_heads", "in_proj_weight"),
@@ -32,31 +33,27 @@ def multi_head_attention(call: ForwardPass, *args: Any, **kwargs: Any) -> Any:
         scope.assign(call, "attended", True)
         return functional.multi_head_attention_forward(*args, **kwargs)
 
-    heads, batched = given["num_heads"], tokens[0].dim() == 3
-    if given["in_proj_weight"] is None:
-        weights = [given["q_proj_weight"], given["k_proj_weight"], given["v_proj_weight"]]
-    else:
-        weights = given["in_proj_weight"].chunk(3)
-    biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
-    query, key, value = (
-        functional.linear(each if batched else each[:, None], weight, bias)
-        .unflatten(-1, (heads, -1))
-        .permute(1, 2, 0, 3)
-        for each, weight, bias in zip(tokens, weights, biases, strict=True)
-    )
-
-    # Here is_causal is a promise about attn_mask, which then need not be read.
-    mask = None if given["is_causal"] else _additive(given["attn_mask"], query)
+    # torch would check the masks against the shard, so they go past it. Here is_causal is a
+    # promise about attn_mask, which then need not be read.
+    mask = None if given["is_causal"] else _additive(given["attn_mask"], tokens[0])
     if mask is not None and mask.dim() == 3:
-        mask = mask.unflatten(0, (-1, heads))
-    if (padding := _additive(given["key_padding_mask"], query)) is not None:
+        mask = mask.unflatten(0, (-1, given["num_heads"]))
+    if (padding := _additive(given["key_padding_mask"], tokens[0])) is not None:
         padding = padding[..., None, None, :]
         mask = padding if mask is None else mask + padding
-    dropout_p = given["dropout_p"] if given["training"] else 0.0
-    out = call.sdpa(query, key, value, mask, dropout_p, bool(given["is_causal"]))
-    out = out.permute(2, 0, 1, 3).flatten(2)
-    out = functional.linear(out, given["out_proj_weight"], given["out_proj_bias"])
-    return out if batched else out[:, 0], None
+    scope.assign(_running.cell, "value", (call, mask, bool(given["is_causal"])))
+    result = _forward(**{**given, "attn_mask": None, "key_padding_mask": None, "is_causal": False})
+    scope.assign(_running.cell, "value", None)
+    return result
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, _: None, dropout_p: float, __: bool) -> Tensor:
+    call, mask, is_causal = _running.cell.value
+    return call.sdpa(query, key, value, mask, dropout_p, is_causal)
+
+
+_running = scope.PerThread(None)
+_forward = opened(scaled_dot_product_attention=_sdpa)
 
 
 def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from seqweave.models.serving.stand_in import Path, resolve
-from seqweave.nested import find
+from seqweave.models.serving.stand_in import Path
 from seqweave.sharded import aliases
 
 Use = Callable[[int, str, Any, Any], Any]  # a callback's number, a name, and a call's arguments
@@ -68,46 +67,57 @@ class Effects:
     """What a callback may change: its arguments, and the pipeline and its scheduler."""
 
     def __init__(self, target: Any, args: Any, kwargs: Any) -> None:
-        given = [*(args or ()), *(kwargs or {}).values()]
-        self.target, self.tensors = target, find(given, Tensor)
-        self.dicts = [each for each in given if type(each) is dict]
-        self.known = [*self.tensors, *self.dicts]  # which the others need not be sent
-        self._stamps, self._attributes = list(map(_stamp, self.tensors)), self._read()
+        parts = getattr(target, "components", {})
+        schedulers = {name: vars(part) for name, part in parts.items() if hasattr(part, "step")}
+        # The tensors, lists and dicts that every rank has, by where they lie.
+        self.known: dict[Path, Any] = {}
+        self._names: dict[int, Path] = {}
+        given = {"args": args, "kwargs": kwargs, "target": vars(target), "schedulers": schedulers}
+        self._add((), given)
+        self._before: dict[Path, Any] = {}
 
-    def _read(self) -> dict[tuple[Path, str], tuple[Any, Any]]:
-        parts = getattr(self.target, "components", {})
-        paths = [(), *[(name,) for name, part in parts.items() if hasattr(part, "step")]]
-        return {
-            (path, name): (value, _stamp(value) if type(value) is Tensor else 0)
-            for path in paths
-            for name, value in vars(resolve(self.target, path)).items()
-            if not isinstance(value, nn.Module) and not name.startswith("_seqweave")
-        }
+    def _add(self, path: Path, value: Any) -> None:
+        is_container = type(value) in (dict, list, tuple)
+        if id(value) in self._names or not (is_container or type(value) is Tensor):
+            return
+        self.known[path], self._names[id(value)] = value, path
+        for key, each in _items(value) if is_container else ():
+            if isinstance(key, (int, str)):
+                self._add((*path, key), each)
 
-    def changes(self) -> Any:
-        """On the first rank, after the callback."""
-        stamps = zip(self._stamps, map(_stamp, self.tensors), strict=True)
-        written = [at for at, (old, new) in enumerate(stamps) if old != new]
-        attributes = {
-            key: value
-            for key, (value, stamp) in self._read().items()
-            if (old := self._attributes.get(key)) is None or old[0] is not value or old[1] != stamp
-        }
-        tensors = {at: self.tensors[at].clone() for at in written}
-        return tensors, [dict(each) for each in self.dicts], attributes
+    def name_of(self, value: Any) -> Path | None:
+        return self._names.get(id(value))
 
-    def apply(self, changes: Any) -> None:
+    def mark(self) -> None:
+        """On the first rank, before the callback."""
+        for path, each in self.known.items():
+            self._before[path] = each.detach().clone() if type(each) is Tensor else dict(_items(each))
+
+    def changes(self) -> dict[Path, Any]:
+        """A tensor's or a list's new contents, or a dict's new entries and those that have gone."""
+        found: dict[Path, Any] = {}
+        for path, old in self._before.items():
+            if type(now := self.known[path]) is Tensor:
+                found |= {} if now.equal(old) else {path: now.detach().clone()}
+                continue
+            items = dict(_items(now))
+            new = {key: each for key, each in items.items() if old.get(key, old) is not each}
+            if new or len(items) != len(old):
+                found[path] = list(now) if type(now) is list else (new, old.keys() - items.keys())
+        return found
+
+    def apply(self, changes: dict[Path, Any]) -> None:
         """On the others."""
-        tensors, dicts, attributes = changes
-        for at, values in tensors.items():
-            aliases.write(self.tensors[at], values, raw=True)
-        for own, items in zip(self.dicts, dicts, strict=True):
-            own.clear()
-            own.update(items)
-        for (path, name), value in attributes.items():
-            vars(resolve(self.target, path))[name] = value
+        for path, change in changes.items():
+            if type(own := self.known.get(path)) is Tensor:
+                aliases.write(own, change, raw=True)
+            elif type(own) is list:
+                own[:] = change
+            elif type(own) is dict:
+                own.update(change[0])
+                for key in change[1]:
+                    own.pop(key, None)
 
 
-def _stamp(tensor: Tensor) -> Any:
-    """An inference tensor has no version, so it always counts as changed."""
-    return object() if tensor.is_inference() else aliases.stamp(tensor)
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if type(container) is dict else enumerate(container)

@@ -169,10 +169,11 @@ class _Server:
 
     def _tell(self, effects: Effects, callback: Any, name: str, args: Any, kwargs: Any) -> Any:
         def name_of(value: Any) -> Any:
-            at = next((n for n, each in enumerate(effects.known) if each is value), None)
-            return self._name_of(value) if at is None else ("argument", at)
+            path = effects.name_of(value)
+            return self._name_of(value) if path is None else ("argument", path)
 
         try:
+            effects.mark()
             with self.attended(False):
                 result = getattr(callback, name)
                 if args is not None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from seqweave import learned_bias, scope
 from seqweave.attention import Joint, attention
@@ -17,6 +15,7 @@ from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
 from seqweave.masks.samples import of_samples
+from seqweave.multi_head import opened
 from seqweave.ops.attention.op import TRACED, arguments_of
 from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
@@ -30,6 +29,7 @@ from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
 _SDPA = "scaled_dot_product_attention"
+_multi_head = opened()
 _OWN_LAYOUT = (
     "the model passes its own cp or layout to attention, but with no plan seqweave chooses both; "
     "drop them, or pass plan="
@@ -283,10 +283,7 @@ def as_call(attend: Function, *flat: Any) -> Any:
 
 @decomposition("multi_head_attention_forward")
 def multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """Run torch's own code past its opening dispatch, so that the rules meet each of its steps."""
-    source = functional.multi_head_attention_forward
-    names = {**source.__globals__, "has_torch_function": lambda _: False}
-    return FunctionType(source.__code__, names, argdefs=source.__defaults__)(*args, **kwargs)
+    return _multi_head(*args, **kwargs)
 
 
 def _lead(*tensors: Tensor) -> Sharded | None:

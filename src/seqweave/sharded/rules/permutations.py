@@ -29,7 +29,7 @@ def index_select(function: Function, tensor: Tensor, dim: int, index: Tensor) ->
 
 @collective("__getitem__")
 def getitem(function: Function, tensor: Tensor, index: Any) -> Any:
-    if (order := _token_index(tensor, index)) is None:
+    if (order := token_index(tensor, index)) is None:
         return NotImplemented
     assert isinstance(tensor, Sharded)
     return _reordered(tensor, _positions(tensor)[_on_host(order)])
@@ -38,7 +38,7 @@ def getitem(function: Function, tensor: Tensor, index: Any) -> Any:
 @collective("__setitem__")
 def setitem(function: Function, tensor: Tensor, index: Any, value: Any) -> Any:
     """`x[:, order] = y`, which undoes `y = x[:, order]`."""
-    if (order := _token_index(tensor, index)) is None:
+    if (order := token_index(tensor, index)) is None:
         return NotImplemented
     assert isinstance(tensor, Sharded)
     if (restored := _restored(tensor, order, value)) is None:
@@ -104,7 +104,7 @@ def _is_vector(index: Any) -> bool:
     return integers and index.dim() == 1
 
 
-def _token_index(tensor: Tensor, index: Any) -> Tensor | None:
+def token_index(tensor: Tensor, index: Any) -> Tensor | None:
     """The vector of an index that takes all of every dimension but the tokens'."""
     items = list(index) if type(index) is tuple else [index]
     places = [n for n, item in enumerate(items) if isinstance(item, Tensor)]

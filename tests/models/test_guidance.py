@@ -176,7 +176,13 @@ class Counter:
         Counter.shared += self.kind == "class"
         self.array += self.kind == "array"
         self.tensor.data += self.kind == "data"
-        count = self.slot + self.shared + self.array.item() + self.tensor + next(self.steps or iter([0]))
+        count = (
+            self.slot
+            + self.shared
+            + self.array.item()
+            + self.tensor
+            + next(self.steps or iter([0]))
+        )
         return self.forward(*args) + count * torch.arange(24.0) / 99
 
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from tests import usage
 from tests.models.transformers.models import CLOSE, assert_same_gradients, tokens
-from tests.zoo.gpt import GPT
+from tests.zoo.gpt import GPT, causal
 
 RING = sw.ContextParallelConfig(ring_degree=4)
 pytestmark = pytest.mark.ranks(4)
@@ -179,19 +179,34 @@ class Flex(torch.nn.Module):
         documents = torch.arange(40) // 13
 
         def visible(b, h, i, j):
-            return (documents[i] == documents[j]) & (j <= i + h)
+            return (documents[i] == documents[j]) & (j <= i + h + b)
 
-        mask = create_block_mask(visible, 1, 4, 40, 40, "cpu", BLOCK_SIZE=4)
+        mask = create_block_mask(visible, len(tensors[0]), 4, 40, 40, "cpu", BLOCK_SIZE=4)
         heads_first = (each.transpose(1, 2) for each in tensors)
         out, _ = Flex.compiled(*heads_first, block_mask=mask, return_aux=AuxRequest())
         return out.transpose(1, 2)
 
 
-@pytest.mark.parametrize("config", [None, RING], ids=["automatic", "ring"])
+@pytest.mark.parametrize(("config", "batch"), [(None, 2), (RING, 2), (None, 4)])
 @torch.no_grad()
-def test_a_compiled_flex_attention_in_a_class_keeps_to_the_strategy(config):
-    cp, ids = sw.ContextParallel(config), tokens(40)
+def test_a_compiled_flex_attention_in_a_class_keeps_to_the_strategy(config, batch):
+    cp, ids = sw.ContextParallel(config), tokens(40, batch)
     model, alone = twins(Flex(), cp)
     with cp.record() as record, usage.no_gathers():
         assert_close(model(ids), alone(ids), **CLOSE)
     assert any(each.contents == "key and value" for each in record.transfers) == bool(config)
+
+
+def test_a_model_that_gathers_across_samples_is_then_split_by_tokens():
+    cp = sw.ContextParallel()
+    model, alone = twins(
+        lambda *x: torch.stack(
+            [causal(*[t[None] for t in each])[0] for each in zip(*x, strict=True)]
+        ),
+        cp,
+    )
+    with pytest.warns(UserWarning, match="seqweave gathers"):
+        model(tokens(29, 4))
+    with cp.record() as record:
+        assert_same_step(model, alone, tokens(29, 4))
+    assert record.kernel_calls

@@ -36,19 +36,24 @@ def part_of(model, index, count):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("schedule", "enabled"),
-    [("1F1B", "all"), ("InterleavedZeroBubble", "all"), ("1F1B", "first"), ("1F1B", "last")],
+    [("InterleavedZeroBubble", "all")]
+    + [("1F1B", each) for each in ("all", "first", "last", "wrapped", "stated")],
 )
 def test_stages_match_and_only_shards_cross(schedule, enabled):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "context"))
     cp, own = sw.ContextParallel(mesh=mesh["context"]), mesh["stage"].get_local_rank()
     count = 2 if schedule == "1F1B" else 4
-    alone, stages = GPT(layers=count), []
+    alone, parts, stages = GPT(layers=count), [], []
     for index in range(own, count, 2):
         part = part_of(alone, index, count)
-        if enabled in ("all", ("first", "last")[own]):
+        if enabled != ("last", "first")[own]:
             sw.enable_parallelism(part, cp)
-        group = mesh["stage"].get_group()
-        stages.append(pipelining.PipelineStage(part, index, count, "cpu", group=group))
+        options = {"group": mesh["stage"].get_group()}
+        if enabled == "stated" and own:
+            options["input_args"] = torch.zeros(1, LENGTH, WIDTH, requires_grad=True)
+        parts.append(part)
+        part = torch.nn.Sequential(part) if enabled == "wrapped" else part
+        stages.append(pipelining.PipelineStage(part, index, count, "cpu", **options))
     kind = getattr(pipelining, f"Schedule{schedule}")
     run = kind(stages[0] if count == 2 else stages, BATCHES, loss_fn=loss_of)
 
@@ -62,10 +67,19 @@ def test_stages_match_and_only_shards_cross(schedule, enabled):
         (expected := loss_of(alone(ids), ids)).backward()
         if own:
             assert_close(torch.stack(losses).mean(), expected, **CLOSE)
-        for name, each in (pair for stage in stages for pair in stage.submod.named_parameters()):
+        for name, each in (pair for part in parts for pair in part.named_parameters()):
             assert_close(each.grad, alone.get_parameter(name).grad, **CLOSE)
-        for each in (alone, *(stage.submod for stage in stages)):
+        for each in (alone, *parts):
             each.zero_grad()
     if own:
         (crossed,) = stages[0]._stage_meta.inputs
         assert crossed.shape == (1, (15, 14)[cp.rank] if enabled == "all" else LENGTH, WIDTH)
+
+
+@pytest.mark.ranks(2)
+def test_a_context_that_spans_the_stages_is_refused():
+    own = torch.distributed.get_rank()
+    sw.enable_parallelism(part := part_of(GPT(), own, 2))
+    run = pipelining.Schedule1F1B(pipelining.PipelineStage(part, own, 2, "cpu"), 2, loss_fn=loss_of)
+    with pytest.raises(ValueError, match="init_device_mesh"):
+        run.step(target=tokens()) if own else run.step(tokens())

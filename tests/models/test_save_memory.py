@@ -7,13 +7,14 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
 from seqweave.models.costs import FlopCount, StepCost, peak_memory
 from tests.models.transformers.models import CLOSE, assert_same_gradients, tiny, tokens
 from tests.usage import no_gathers
 from tests.zoo import denoisers, small_language_models
-from tests.zoo.gpt import GPT
+from tests.zoo.gpt import GPT, Block
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -122,3 +123,40 @@ def test_check_model_gives_a_tokens_bytes_and_the_longest_sequence():
     assert 0.7 < long.bytes_per_token[0] / short.bytes_per_token[0] < 1.3
     # Two blocks save more than ten float32 tensors of 32 features each.
     assert 2 * 10 * 32 * 4 < long.bytes_per_token[0] < 10 * 2 * 10 * 32 * 4
+
+
+class Gate(nn.Module):
+    """It casts its input, so one device saves none of that, and then updates a statistic."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 64).double(), nn.Linear(64, 32).double()
+        self.switch, self.scale = nn.Linear(32, 1), torch.ones(32)
+
+    def forward(self, x):
+        out = self.down(self.up(x.double()).tanh()).float() * (self.switch(x + 0) > 0)
+        out = out + self.scale
+        self.scale.neg_().neg_()
+        return out
+
+
+class InPlace(Block):
+    def forward(self, x):
+        def body(x):
+            x = x + self.attention(self.norm1(x))
+            x += self.mlp(x)
+            return self.norm2(x)
+
+        return checkpoint(body, x, use_reentrant=False) if self.checkpoints else body(x)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_block_may_write_to_a_parts_input_afterwards(checkpoints):
+    alone, ids = GPT(), tokens(50, 1)
+    alone.blocks[1] = InPlace()
+    alone.blocks[1].mlp, alone.blocks[1].checkpoints = Gate(), checkpoints
+    _, model, _ = triplets(alone, None)
+    for each in (model, alone):
+        each(ids, ids)[1].backward()
+    assert_same_gradients(model, alone)
+    assert model.blocks[1].mlp.switch.weight.grad is None

@@ -33,6 +33,7 @@ any_autocast_enabled = private("torch:_C._is_any_autocast_enabled", lambda: True
 function_modes = private("torch.overrides:_get_current_function_mode_stack")
 assert_async = private("torch:_assert_async")
 check = private("torch:_check")
+copy_on_write = private("torch:_lazy_clone", torch.clone)
 
 below_autograd = private("torch:_C._AutoDispatchBelowAutograd", torch.no_grad)
 # Without one of these, an op's body is never called directly.

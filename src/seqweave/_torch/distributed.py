@@ -96,3 +96,8 @@ def pipeline_stage() -> tuple[Any, str, str, str]:
     stage = private("torch.distributed.pipelining:PipelineStage", None)
     names = "_warmup_forward_vote", "_compute_outputs", "forward_maybe_with_nosync"
     return stage if all(hasattr(stage, each) for each in names) else None, *names
+
+
+def states_shapes(stage: Any, side: str) -> bool:
+    """Whether the user has given a pipeline stage examples of its "inputs" or its "outputs"."""
+    return getattr(getattr(stage, "_user_meta", None), side, None) is not None

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from seqweave import _torch, patches
 from seqweave.layouts.layout import Layout
-from seqweave.models.route import ShardedRoute, route_of
+from seqweave.models.route import ShardedRoute, contexts_in, is_parallel, route_of
+from seqweave.sharded.other_groups import overlaps
 from seqweave.sharded.redistribute import full_tensors, local_part
 from seqweave.sharded.sharding import Ranks, Sharding
 from seqweave.sharded.tensor import Sharded, from_local
@@ -36,21 +37,29 @@ def patch_stages() -> None:
 def _vote(stage: Any, vote: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every stage has voted before any infers its shapes."""
     vars(stage).pop(_CROSSINGS, None)
-    route = route_of(stage.submod)
+    stages = dist.get_process_group_ranks(stage.group or dist.group.WORLD)
+    if any(overlaps(stages, cp) for cp in contexts_in(stage.submod.modules())):
+        raise ValueError(
+            "this stage shares its tokens with other stages. Use mesh = init_device_mesh(device, "
+            '(s, c), mesh_dim_names=("stage", "context")), with '
+            'ContextParallel(mesh=mesh["context"]) and group=mesh["stage"].get_group()'
+        )
+    route = None if _torch.distributed.states_shapes(stage, "inputs") else route_of(stage.submod)
     _tell(stage, f"rank of {stage.stage_index}", route and [route.cp.rank, route.cp.size])
     return vote(stage, *args, **kwargs)
 
 
 def _infer(stage: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for each in args if is_parallel(stage.submod) and not stage.is_first else ():
+        each.detach().zero_()  # or the ranks would find that their inputs differ
     if not (route := route_of(stage.submod)):
         return compute(stage, *args, **kwargs)
-    for each in () if stage.is_first else args:
-        each.detach().zero_()  # or the ranks would find that their inputs differ
     inputs = _shardings(route, _hear(stage, f"inputs of {stage.stage_index}"))
     takes_shards = _hear(stage, f"rank of {stage.stage_index + 1}") == [
         route.cp.rank,
         route.cp.size,
     ]
+    takes_shards &= not _torch.distributed.states_shapes(stage, "outputs")
     output = _call(route, partial(compute, stage), args, kwargs, inputs, takes_shards)
     described = [_described(route, each) for each in _listed(output)] if takes_shards else []
     if takes_shards:

@@ -95,7 +95,9 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
     route = route_of(model)
     cp = route.cp if route else contexts.context_of(cp)
     gathers: list[tuple[str, str]] = []
-    tokens: list[int] = []
+    tokens: list[float] = []
+    first = find((args, kwargs), Tensor)[:1]
+    ids = sum(each.numel() for each in first if not each.is_floating_point())
     with contextlib.ExitStack() as at_end:
         at_end.callback(generators.give_back, generators.Generators().adopt_first(cp._cp_group))
         with contextlib.ExitStack() as undo:
@@ -109,7 +111,7 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
                 route.gathers = gathers
                 undo.callback(setattr, route, "gathers", None)
                 for block in route.blocks:
-                    undo.enter_context(block.register_forward_hook(partial(_count, tokens)))
+                    undo.enter_context(block.register_forward_hook(partial(_count, tokens, ids)))
             got = _measure(model, cp, args, kwargs)
         # Second, since enabling is what tells a library's cache from an output.
         expected = _measure(single, cp, args, kwargs)
@@ -117,10 +119,11 @@ def check_model(model: nn.Module, cp: Any, /, *args: Any, **kwargs: Any) -> Mode
 
 
 @_torch.compiler.never_compiled
-def _count(tokens: list[int], block: nn.Module, args: Any, output: Any) -> None:
-    """This rank's, over all samples."""
-    if not torch.compiler.is_compiling():
-        tokens.append(sum(math.prod(each.local.shape[:-1]) for each in find(output, Sharded)[:2]))
+def _count(tokens: list[float], ids: int, block: nn.Module, args: Any, output: Any) -> None:
+    """This rank's, over all samples. `ids` is their whole number, if the input tells it."""
+    for each in () if torch.compiler.is_compiling() else find(output, Sharded)[:1]:
+        whole = ids or math.prod(each.shape[:-1])
+        tokens.append(whole * each.sharding.owned / each.sharding.length)
 
 
 def _free_bytes(model: nn.Module, cp: ContextParallel, with_gradients: bool) -> float:
@@ -196,7 +199,7 @@ def _report(
     got: _Measured,
     expected: _Measured,
     gathers: list[tuple[str, str]],
-    tokens: int,
+    tokens: float,
 ) -> ModelReport:
     own = [
         _largest_error(got.outputs, expected.outputs),

@@ -50,7 +50,9 @@ def contexts_of(cp: Any, cfg_degree: int, model: nn.Module) -> Contexts:
     side, place = divmod(ranks.index(cp._global_ranks[cp.rank]), half)
     members = ranks[side * half :][:half], ranks[place::half]
     if not process_groups.has_built(members[1]):  # later, one rank may come here by itself
-        cp._cp_group.agree({"operation": "dividing the ranks into branches", "config": config}, None)
+        cp._cp_group.agree(
+            {"operation": "dividing the ranks into branches", "config": config}, None
+        )
     assert cp._cp_group.peers is not None
     options: Any = {"timeout": cp._cp_group.peers.timeout, "cluster": cp._planning[1]}
     halves, pairs = map(process_groups.among, members)

@@ -83,7 +83,9 @@ def enable_parallelism(
     cp = config if cp is None else cp
     manual = plan is not None or sharded_inputs
     if cfg_degree != 1 and (manual or sharded_outputs or trainers.accepts(target)):
-        raise ValueError("cfg_degree does not go with a trainer, a plan, or sharded inputs or outputs")
+        raise ValueError(
+            "cfg_degree does not go with a trainer, a plan, or sharded inputs or outputs"
+        )
     if trainers.accepts(target):
         enable = partial(enable_parallelism, plan=plan, layout=layout, components=components)
         enable = partial(enable, sharded_inputs=sharded_inputs, sharded_outputs=sharded_outputs)

@@ -46,7 +46,7 @@ class ShardedRoute:
     ) -> None:
         self.save_memory = save_memory
         self.model, self.cp, self.layout = model, cp, layout  # for sequences of that length
-        self.is_causal = False
+        self.is_causal = self.has_gathered = False  # in some earlier call
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
         self.running: nn.Module | None = None  # the outermost entry point
         self.guidance: Any = None
@@ -174,6 +174,7 @@ class ShardedRoute:
         callers = hooks.running_modules()
         key = gathering, type(callers[0]) if callers else None
         unexpected = gathering.declaration or not self.blocks.isdisjoint(callers)
+        self.has_gathered |= bool(unexpected)  # perhaps across samples, so later calls split tokens
         if self.gathers is None and (key in self._warned or not unexpected):
             return
         paths = {each: path for path, each in reversed(hooks.modules_of(self.model).items())}
@@ -195,7 +196,7 @@ class ShardedRoute:
             model=self.model,
             is_causal=self.is_causal,
             on_causal=self.note_causal,
-            splits_samples=Ranks.of(self.cp).splits_samples,
+            splits_samples=Ranks.of(self.cp).splits_samples and not self.has_gathered,
         )
 
     def _warn_once(self, key: object, message: str) -> None:

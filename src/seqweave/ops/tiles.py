@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -65,13 +65,31 @@ class Program:
         operands = [(*step.args, *dict(step.kwargs).values()) for step in self.steps]
         return {x.number: at for at, own in enumerate(operands) for x in own if type(x) is Value}
 
-    def __call__(self, *inputs: Tensor, totals: Mapping[int, list[Tensor]] = {}) -> Tensor:
+    def idle_products(self, needs: Sequence[bool]) -> set[int]:
+        """The linear layers, such as an MLP's last, whose results no gradient depends on."""
+        read, idle = set[int](), set[int]()
+        for at, step in reversed(list(enumerate(self.steps))):
+            operands = [
+                x.number for x in (*step.args, *dict(step.kwargs).values()) if type(x) is Value
+            ]
+            name, is_read = getattr(step.function, "__name__", ""), len(needs) + at in read
+            if step.function is functional.linear and not is_read:
+                idle.add(at)
+                read.update(operands[:1] if needs[operands[1]] else ())
+            elif is_read or not (name == "add" or (name in ("to", "mul") and len(operands) == 1)):
+                read.update(operands)
+        return idle
+
+    def __call__(
+        self, *inputs: Tensor, totals: Mapping[int, list[Tensor]] = {}, idle: Container[int] = ()
+    ) -> Tensor:
         """Backward adds a linear layer's gradient straight to its weight's entry in `totals`."""
         values: list[Any] = list(inputs)
         device = inputs[0].device.type
         for at, step in enumerate(self.steps):
-            if step.function is functional.linear and step.args[1].number in totals:
-                step = step._replace(function=partial(_Linear.apply, totals[step.args[1].number]))
+            if step.function is functional.linear and (at in idle or step.args[1].number in totals):
+                total = totals.get(step.args[1].number, [])
+                step = step._replace(function=partial(_Linear.apply, total, at in idle))
             values.append(step(device, lambda x: values[x.number] if type(x) is Value else x))
             for number in [n for n, last in self._last_reads.items() if last == at]:
                 values[number] = None
@@ -90,22 +108,26 @@ class _Linear(torch.autograd.Function):
     """Autograd would make one more gradient of the weight's whole size for each tile."""
 
     @staticmethod
-    def forward(ctx: Any, total: list[Tensor], rows: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    def forward(
+        ctx: Any, total: list[Tensor], is_idle: bool, rows: Tensor, weight: Tensor, bias: Any
+    ) -> Tensor:
         ctx.total = total
         ctx.save_for_backward(rows, weight)
+        if is_idle:
+            return functional.linear(rows[:0], weight, bias).new_zeros(len(rows), len(weight))
         return functional.linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = (each.to(upstream.dtype) for each in ctx.saved_tensors)
-        for total, part in zip(ctx.total, _pieces(upstream, 1, ctx.total), strict=True):
+        for total, part in zip(ctx.total, _pieces(upstream, 1, ctx.total), strict=False):
             if total.dtype == part.dtype:
                 total.addmm_(part.T, rows)
             else:
                 total += part.T @ rows
-        _, for_rows, _, for_bias = ctx.needs_input_grad
+        *_, for_rows, _, for_bias = ctx.needs_input_grad
         bias = upstream.sum(0) if for_bias else None
-        return None, upstream @ weight if for_rows else None, None, bias
+        return None, None, upstream @ weight if for_rows else None, None, bias
 
 
 def program_named(name: str) -> Program:
@@ -114,6 +136,12 @@ def program_named(name: str) -> Program:
 
 def in_tiles(program: Program, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
     """Backward computes each tile again. `like` has the result's dtype and features."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        # The model may yet write to the rows, which one device need not have saved.
+        inputs = [
+            *map(_torch.dispatch.copy_on_write, inputs[: program.rows]),
+            *inputs[program.rows :],
+        ]
     result = _torch.autograd.builtin_apply(_InTiles)(program, like, *inputs)
     # Only now, since a checkpoint's replay stops as soon as the inputs have been saved.
     if not torch.compiler.is_compiling():
@@ -186,11 +214,12 @@ def _gradients(
     for_rows = {at: inputs[at].new_empty(inputs[at].shape) for at in places if at < program.rows}
     totals = {at: _zeros_for(inputs[at]) for at in places if at >= program.rows}
     total = inputs[0].new_zeros((), dtype=at_least_float32(inputs[0].dtype))
+    idle = set() if upstream is None else program.idle_products(needs)
     # Past a checkpoint around this, which would keep nothing of a tile for its backward.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself):
         for own, tile in program.tiles(inputs):
             tile = [x.detach().requires_grad_(on) for x, on in zip(tile, needs, strict=True)]
-            result = program(*tile, totals=totals)
+            result = program(*tile, totals=totals, idle=idle)
             if upstream is None:
                 total += (result := result.sum(dtype=total.dtype)).detach()
             if not places:
@@ -224,13 +253,8 @@ def _pieces(tensor: Tensor, dim: int, like: list[Tensor]) -> Sequence[Tensor]:
 
 def _joined(pieces: list[Tensor], weight: Tensor) -> Tensor:
     for at in range(len(pieces)):
-        pieces[at] = pieces[at].to(_dtype_of_sum(weight))
+        pieces[at] = pieces[at].to(weight.dtype)
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-
-
-def _dtype_of_sum(weight: Tensor) -> torch.dtype:
-    """Until it is scaled, a sum may be too large for float16."""
-    return torch.float32 if weight.dtype == torch.float16 else weight.dtype
 
 
 # A graph keeps each loop whole, or the compiler would unroll it and hold all tiles at once.
@@ -255,7 +279,4 @@ _forward_op.register_fake(lambda program, inputs, like: _empty_result(inputs, li
 @_gradients_op.register_fake
 def _(program: str, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Any) -> list[Tensor]:
     found = [inputs[0].new_empty((), dtype=at_least_float32(inputs[0].dtype))]
-    for at, each in enumerate(inputs):
-        dtype = each.dtype if at < _programs[program].rows else _dtype_of_sum(each)
-        found += [each.new_empty(each.shape, dtype=dtype)] if needs[at] else []
-    return found
+    return found + [x.new_empty(x.shape) for x, needed in zip(inputs, needs, strict=True) if needed]

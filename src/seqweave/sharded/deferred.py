@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import _torch, optimizer_steps
+from seqweave import _torch
+from seqweave.nested import find
 from seqweave.ops import tiles
 from seqweave.ops.tiles import Program, Step, Value
 from seqweave.sharded import aliases, call, gradients
@@ -26,30 +27,43 @@ from seqweave.sharded.tensor import Sharded, Wrapper, from_local
 
 # What each function makes of a call with a deferred operand. `deferred_rules` fills it.
 NOTES: dict[Function, Function] = {}
-_CHANGED = (
-    "{} changed before its first use, when logits are computed, as with save_memory=True are an "
-    "MLP's activations; use it before the change, such as an optimizer's step"
-)
+_GRADIENT_READERS = Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad
+_SAMPLE = 256  # elements of a head's weight
+_REMEDIES = {
+    True: "Logits are computed when they are first used, so clone() them before that",
+    False: "With save_memory=True a part's activations are computed late: clone() what it writes",
+}
 
 
 class Input:
     """A tensor as it was when an operation took it. A sharded one has a row for each token."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.stamp, self.steps = tensor, aliases.stamp(tensor), optimizer_steps.count
+        self.tensor, self.stamp = tensor, aliases.stamp(tensor)
+        self.sample: Tensor | None = None
 
-    def read(self) -> Tensor:
+    def keep_sample(self) -> Input:
+        """A fused optimizer, or one that writes through `.data`, moves no version."""
+        if not torch.compiler.is_compiling() and self.tensor.requires_grad:
+            self.sample = self._sample().clone()
+        return self
+
+    def _sample(self) -> Tensor:
+        return self.tensor.detach().flatten()[:: self.tensor.numel() // _SAMPLE + 1]
+
+    def read(self, origin: Origin, is_late: bool = False) -> Tensor:
         tensor = self.tensor
-        if isinstance(tensor, Sharded):
-            if aliases.has_changed(self.stamp, tensor):
-                raise ValueError(_CHANGED.format("the input of a deferred tensor has"))
-            return tensor
-        if not torch.compiler.is_compiling():
-            is_trained = tensor.requires_grad and _torch.dispatch.base_of(tensor).is_leaf
-            stepped = is_trained and self.steps != optimizer_steps.count
-            freed = tensor.numel() and not tensor.untyped_storage().nbytes()
-            if stepped or freed or aliases.has_changed(self.stamp, tensor):
-                raise ValueError(_CHANGED.format("the weights of a deferred tensor have"))
+        changed = aliases.has_changed(self.stamp, tensor)
+        if is_late and not isinstance(tensor, Sharded):
+            changed |= bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
+            if not changed and self.sample is not None:
+                changed = not self.sample.allclose(self._sample(), 0, 0, equal_nan=True)
+        if changed:
+            what = "hidden states" if isinstance(tensor, Sharded) else "weights"
+            raise ValueError(
+                f"the {what} that a tensor is computed from have changed since the forward, as by "
+                f"an optimizer's step. {_REMEDIES[origin.is_head]}"
+            )
         return tensor
 
 
@@ -90,6 +104,7 @@ class Deferred(Wrapper):
     outline: Tensor  # on the meta device: one device's shape and strides
     viewed: tuple[Deferred, Callable[[Tensor], Tensor]] | None  # its base, if it is a view
     value: Tensor | None
+    is_bypassed = False  # something was computed from it that has no edge to it
 
     def __new__(cls, term: Term, origin: Origin, example: Tensor, outline: Tensor) -> Deferred:
         self: Any = _torch.dispatch.make_wrapper(
@@ -114,26 +129,30 @@ class Deferred(Wrapper):
 
     def unwrapped(self) -> Tensor:
         if self.value is None:
-            origin = self.origin
+            if self.viewed is not None:
+                self.viewed[0].unwrapped()
+            origin, is_late = self.origin, not call.current.cell.value.is_parallel
             with (
                 call.entered(origin.call),
                 torch.inference_mode(self.example.is_inference()),
                 torch.set_grad_enabled(origin.with_gradients),
             ):
-                self.value = self._computed()
+                self.value = self._computed(is_late)
         return self.value
 
-    def _computed(self) -> Tensor:
+    def _computed(self, is_late: bool) -> Tensor:
         if self.viewed is not None:
             return self.viewed[1](self.viewed[0].unwrapped())
-        program, inputs = self.program()
+        program, inputs = self.program(is_late=is_late)
         if self.origin.is_head or len(program.steps) == 1:
             return program(*inputs)
         rows = tiles.in_tiles(program, plain_inputs(program, inputs), self.example.detach())
         lead: Any = inputs[0]
         return from_local(rows.view(*lead.local.shape[:-1], rows.size(-1)), lead.sharding)
 
-    def program(self, last: Node | None = None) -> tuple[Program, list[Tensor]]:
+    def program(
+        self, last: Node | None = None, is_late: bool = False
+    ) -> tuple[Program, list[Tensor]]:
         """With its inputs. `last` is one more step."""
         nodes, inputs = parts_of(last or self.term)
         numbers = {each: Value(n) for n, each in enumerate([*inputs, *nodes])}
@@ -142,7 +161,9 @@ class Deferred(Wrapper):
         width = self.origin.width
         widest = max([width, *[each.features for each in nodes]])
         least = width // (16 if self.origin.saves_memory else 2)
-        return Program(steps, rows, width, widest, least), [each.read() for each in inputs]
+        return Program(steps, rows, width, widest, least), [
+            each.read(self.origin, is_late) for each in inputs
+        ]
 
     def rows(self) -> list[Any]:
         """The sharded tensors from which it is computed."""
@@ -157,7 +178,7 @@ class Deferred(Wrapper):
         nodes, inputs = parts_of(self.term)
         new: dict[Term, Term] = {each: each for each in inputs}
         for old, tensor in zip(inputs, rows, strict=False):
-            old.read()
+            old.read(self.origin)
             new[old] = Input(tensor)
         for each in nodes:
             new[each] = replace(each, step=with_operands(each.step, new.__getitem__))
@@ -168,10 +189,18 @@ class Deferred(Wrapper):
             # It does not read the gradient, and must run before backward leaves its module.
             sources = self.rows() if self.is_pending else [self.unwrapped()]
             return [each.register_hook(args[1]) for each in sources if each.requires_grad]
+        if function in _GRADIENT_READERS and self.is_bypassed:
+            raise ValueError(
+                "this tensor was used in tiles, so it has no gradient of its own. To read that of "
+                "a head's logits or of an MLP's activations, give the layer a forward hook"
+            )
         if writes_first(function, kwargs) or kwargs.get("out") is not None:
             self.origin.compute_all()
         elif function in NOTES and torch.is_grad_enabled() == self.origin.with_gradients:
-            return NOTES[function](self, function, *args, **kwargs)
+            result = NOTES[function](self, function, *args, **kwargs)
+            for each in () if result is NotImplemented else find((args, kwargs), Deferred):
+                each.is_bypassed |= each.is_pending and each is not result
+            return result
         return NotImplemented
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqweave import _torch
-from seqweave.nested import find
+from seqweave.nested import find, replace
 from seqweave.ops import tiles
 from seqweave.ops.tiles import Step
 from seqweave.sharded import aliases, gradients
@@ -83,12 +83,12 @@ def _noted(lead: Deferred, function: Function, args: Any, kwargs: dict[str, Any]
     step = Step(function, tuple(map(term_of, args)), named, autocast)
     with torch.no_grad():
         example = with_operands(step, examples.__getitem__)(device, lambda each: each)
-    if example.ndim != 2 or example.device != lead.example.device:
+    if example.ndim != 2 or example.device != lead.device or not example.is_floating_point():
         raise DeclinedError
     if any(example is each for each in examples.values()):  # as a cast to the same dtype gives
         return args[0]
     tracked = torch.is_grad_enabled() and any(each.requires_grad for each in examples.values())
-    example.requires_grad_(tracked and example.is_floating_point())
+    example.requires_grad_(tracked)
     outline = outline_of((*lead.shape[:-1], example.size(1)))
     return Deferred(Node(step, example.size(1)), lead.origin, example, outline)
 
@@ -113,8 +113,12 @@ def _term(lead: Deferred, operand: Tensor) -> tuple[Node | Input, Tensor]:
         return known, example_of(operand)
     if _torch.dispatch.has_own_dispatch(type(operand)) or operand.layout is not torch.strided:
         raise DeclinedError
-    if lead.origin.is_head and is_unsharded_by_fsdp(operand):
-        operand = operand.clone()  # FSDP may free it before the loss, and will after backward
+    if operand.ndim < 2 and not operand.requires_grad:
+        operand = operand.clone()  # a statistic, say, which the module updates next
+    elif lead.origin.is_head:
+        # FSDP may free it before the loss. A view keeps today's memory, and its need of a gradient.
+        operand = operand.clone() if is_unsharded_by_fsdp(operand) else operand.view_as(operand)
+        return Input(operand).keep_sample(), operand
     return Input(operand), operand
 
 
@@ -128,9 +132,14 @@ def _check_tokens(lead: Deferred, tensor: Tensor, sharding: Sharding) -> None:
 
 @_notes(elementwise.pointwise, "bfloat16 double float half")
 def pointwise(lead: Deferred, function: Function, *args: Any, **kwargs: Any) -> Any:
-    for each in find((args, kwargs), Tensor):
-        if not isinstance(each, Wrapper) and each.ndim > 1:
-            return NotImplemented
+    def for_all_tokens(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Wrapper) or tensor.ndim < 2:
+            return tensor
+        if tensor.ndim > lead.ndim or tensor.numel() != tensor.size(-1):
+            raise DeclinedError
+        return tensor.flatten()
+
+    args, kwargs = replace((args, kwargs), Tensor, for_all_tokens)
     return _noted(lead, function, args, kwargs)
 
 
@@ -191,7 +200,11 @@ def chunk(lead: Deferred, function: Function, rows: Tensor, chunks: int, dim: in
 def getitem(lead: Deferred, function: Function, rows: Tensor, index: Any) -> Any:
     """Slices of the tokens, or of the features."""
     items = list(index) if type(index) is tuple else [index]
-    if rows is not lead or not lead.is_pending or find(index, Tensor):
+    if rows is not lead or not lead.is_pending:
+        return NotImplemented
+    if isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == rows.shape[:-1]:
+        return _picked(lead, index)
+    if find(index, Tensor):
         return NotImplemented
     if ... in items:
         at = items.index(...)
@@ -207,6 +220,13 @@ def getitem(lead: Deferred, function: Function, rows: Tensor, index: Any) -> Any
     result = Deferred(part.term, lead.origin, part.example, lead.outline[index])
     result.viewed = lead, lambda x: x[index]
     return result
+
+
+def _picked(lead: Deferred, mask: Tensor) -> Any:
+    rows = [] if torch.compiler.is_compiling() else [each[mask] for each in lead.rows()]
+    if not rows or not all(isinstance(each, Sharded) for each in rows):
+        return NotImplemented
+    return lead.with_rows(rows, outline_of((len(rows[0]), lead.size(-1))))
 
 
 def _features(rows: Tensor, start: int | None, stop: int | None) -> Tensor:
@@ -288,8 +308,13 @@ def cross_entropy(
     inputs = plain_inputs(program, inputs)
     if reduction == "none":
         return from_local(tiles.in_tiles(program, inputs, like), sharding)
-    total = tiles.sum_in_tiles(program, inputs)
+    if torch.float16 in [*[x.dtype for x in inputs], *[x.autocast for x in program.steps]]:
+        # Its gradients must wait for the loss's scale.
+        total = tiles.in_tiles(program, inputs, like).sum(dtype=torch.float32)
+    else:
+        total = tiles.sum_in_tiles(program, inputs)
     counts = losses.counted(own, weight, ignore_index)
+    total = torch.where(counts.any(), total, total.detach())  # or a mean of nothing gives 0 * inf
     loss = losses.reduced(total, counts, sharding, reduction).to(like.dtype)
     return gradients.finished(loss, sharding.cp)
 

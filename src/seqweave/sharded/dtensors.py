@@ -167,6 +167,6 @@ def _attention(
         return NotImplemented
     if not key.placements == value.placements == placements or key.size(heads) % chunks:
         return NotImplemented
-    shards: Any = [each.to_local() for each in (query, key, value)]
-    out = functional.scaled_dot_product_attention(*shards, None, *args, **options)
+    shards: Any = [*(each.to_local() for each in (query, key, value)), attn_mask]
+    out = functional.scaled_dot_product_attention(*shards, *args, **options)
     return query.like().from_local(out, mesh, placements)

@@ -103,14 +103,17 @@ def _unflatten_deferred(
     program = program_named(name)
     inputs[: program.rows] = [from_local(each, sharding) for each in inputs[: program.rows]]
     terms: list[Any] = list(map(Input, inputs))
+    for each in terms[program.rows :]:
+        each.keep_sample()
     for step in program.steps:
         terms.append(Node(with_operands(step, lambda each: terms[each.number]), program.widest))
     tracked = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
     origin = Origin(program.width, is_head, saves_memory=saves_memory)
     outline = torch.empty_strided(shape, strides, device="meta")
-    return Deferred(
-        terms[-1], origin, example.new_empty(example.shape).requires_grad_(tracked), outline
-    )
+    example = example.new_empty(example.shape).requires_grad_(tracked)
+    tensor = Deferred(terms[-1], origin, example, outline)
+    tensor.is_bypassed = tensor.is_pending
+    return tensor
 
 
 @torch.library.custom_op(

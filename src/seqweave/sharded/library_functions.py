@@ -70,6 +70,9 @@ def intercept(model: nn.Module) -> None:
                 patches.patch(holder, name, value.__self__.apply)  # type: ignore[attr-defined]
             elif (key := _key(value)) in RULES:
                 patches.patch(holder, name, _with_rules(value, key, value))
+            elif type(value) is functools.partial and (key := _key(value.func)) in RULES:
+                ruled = _with_rules(value.func, key, value.func)
+                patches.patch(holder, name, functools.partial(ruled, *value.args, **value.keywords))
             elif (
                 isinstance(value, staticmethod) and (key := _key(inner := value.__func__)) in RULES
             ):

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -140,7 +141,7 @@ def test_logits_say_so_if_the_head_has_changed(fused):
     ids, optimizer = tokens(23, 1), torch.optim.Adam(model.parameters(), fused=fused)
     (output := model(ids, labels=ids)).loss.backward()
     optimizer.step()
-    with pytest.raises(ValueError, match="weights of a deferred tensor have changed"):
+    with pytest.raises(ValueError, match="weights that a tensor is computed from have changed"):
         output.logits.argmax(-1)
 
 
@@ -172,3 +173,53 @@ def test_linear_cross_entropy_runs_on_shards(reduction):
     assert_close(*found, atol=1e-2, rtol=1e-3)
     flops = [usage.flops(cp, lambda each=each: loss(each)) for each in (model, alone)]
     assert flops[0] < 1.1 * flops[1] / 3
+
+
+def twins(kind="llama", **settings):
+    sw.enable_parallelism(model := copy.deepcopy(alone := model_of(kind, **settings).train()))
+    return model, alone
+
+
+def test_a_batch_with_no_label_leaves_no_nan_in_the_gradients():
+    models, ids = twins(), tokens(23, 1)
+    for each in models:
+        each(ids, labels=torch.full_like(ids, -100)).loss.backward()
+    assert_same_gradients(*models)
+
+
+def test_the_logits_own_gradient_is_refused():
+    output = twins()[0](ids := tokens(23, 1), labels=ids)
+    with pytest.raises(ValueError, match="used in tiles"):
+        output.logits.register_hook(lambda gradient: gradient / 2)
+
+
+def test_late_logits_mind_only_their_own_weights():
+    (model, alone), ids = twins(), tokens(23, 1)
+    outputs = [model(ids, labels=ids) for _ in range(2)]
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
+    model.requires_grad_(False)
+    assert outputs[0].logits.clone().requires_grad
+    assert_close(outputs[0].logits.sum(), alone(ids).logits.sum(), atol=1e-3, rtol=1e-4)
+    model.lm_head.weight.data += 1
+    with pytest.raises(ValueError, match="have changed"):
+        outputs[1].logits[:, 1:].sum()
+
+
+def test_a_head_that_is_new_or_has_a_bias_for_all_tokens_is_tiled():
+    (model, _), ids = twins(), tokens(23, 1)
+    model.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+    model.lm_head = torch.nn.Linear(32, VOCABULARY + 8)
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 50}
+    bart = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes))
+    sw.enable_parallelism(bart)
+    assert all(each.train()(ids, labels=ids).logits.is_pending for each in (model, bart))
+
+
+def test_float16_waits_for_the_scale_of_the_loss():
+    models, ids = twins(), tokens(300, 1)
+    for each in models:
+        each.model.norm.weight.data *= 9000
+        each.lm_head.weight.data /= 9000
+        with torch.autocast("cpu", torch.float16):
+            (each(ids * 0 + 1, labels=ids * 0 + 2).loss / 2**8).backward()
+    assert_close(*[each.lm_head.weight.grad for each in models], atol=0.05, rtol=0.02)

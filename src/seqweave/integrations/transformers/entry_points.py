@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import StaticLayer
@@ -25,7 +26,7 @@ from seqweave.integrations.transformers import (
     static_cache,
 )
 from seqweave.models import inputs
-from seqweave.models.route import ShardedRoute
+from seqweave.models.route import UNDO, ShardedRoute
 from seqweave.sharded import call
 
 nested.CLOSED.append(Cache)  # outputs are gathered, but not a cache among them
@@ -37,13 +38,13 @@ def install(model: nn.Module, route: ShardedRoute, undo: contextlib.ExitStack) -
         return
     patches.once(_patch_transformers)
     experts.install(model, route.save_memory, undo)
-    head.install(parts, route.save_memory, undo)
     indexers.install(model, undo)
     route.shard_at_blocks(model, undo, partial(call_tokens.block_layout, route.cp.size))
     for module in model.modules():
         if isinstance(module, nn.Embedding) or "RotaryEmbedding" in type(module).__name__:
             hooks.override(module, "forward", call_tokens.with_sharded_indices, undo=undo)
     for part in parts:
+        head.install(part, route.save_memory, undo)
         habits, names = call_tokens.Habits.of(part), inputs.positional_names(part)
         hooks.override(part, "forward", _forward, route, habits, names, undo=undo)
         if part is not model:
@@ -109,6 +110,8 @@ def _enter(
     if kwargs.get("inputs_embeds") is not None:
         kwargs["inputs_embeds"] = tokens.shard(kwargs["inputs_embeds"], 1)
     scope.assign(call.current.cell, "value", call.current.cell.value._replace(hints=tokens))
+    if tokens.is_scored and not torch.compiler.is_dynamo_compiling():
+        head.install(part, route.save_memory, vars(route.model)[UNDO])
     return tokens.is_scored
 
 

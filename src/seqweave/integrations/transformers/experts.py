@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
 from seqweave import _torch, hooks
 from seqweave.integrations.transformers.stock import is_stock
 from seqweave.markers import marker
 from seqweave.nested import find
+from seqweave.ops.tiles import Program, Step, Value, in_tiles
 from seqweave.sharded import opaque
 from seqweave.sharded.rulebook import Function
 from seqweave.sharded.tensor import Wrapper
@@ -24,7 +24,6 @@ from seqweave.sharded.tensor import Wrapper
 # Those that take `(hidden states, experts, weights)` as `use_experts_implementation`'s do.
 _UNDECORATED = "transformers:DbrxExperts", "transformers:SwitchTransformersExperts"
 
-_TILES = 16
 _templates: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
 
@@ -51,18 +50,30 @@ def _forward(
         return _in_graph(name, dict(module.named_parameters()), settings, args)
     if not find((args, kwargs), Wrapper) or not _is_stock(module):
         return forward(*args, **kwargs)
-    if saves_memory and not kwargs and all(isinstance(each, Tensor) for each in args):
-        forward = functools.partial(_in_tiles, forward)
-    return opaque.run_declared(module, forward, args, kwargs, uses_all_weights=_is_stacked(module))
+    is_stacked = _is_stacked(module)
+    if saves_memory and is_stacked and not kwargs and all(isinstance(x, Tensor) for x in args):
+        forward = functools.partial(_in_tiles, module, forward)
+    return opaque.run_declared(module, forward, args, kwargs, uses_all_weights=is_stacked)
 
 
-def _in_tiles(forward: Function, *rows: Tensor) -> Tensor:
+def _in_tiles(module: nn.Module, forward: Function, *rows: Tensor) -> Tensor:
     """Each token has a copy for each of its experts."""
-    if len({len(each) for each in rows}) > 1:
+    weights, (first, *others) = dict(module.named_parameters()), rows
+    is_plain = not any(_torch.dispatch.has_own_dispatch(type(each)) for each in weights.values())
+    if not is_plain or first.ndim != 2 or any(len(each) != len(first) for each in others):
         return forward(*rows)
-    run = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-    tiles = zip(*[each.chunk(_TILES) for each in rows], strict=True)
-    return torch.cat([run(*each) for each in tiles])
+
+    def of_tile(*inputs: Tensor) -> Tensor:
+        own = dict(zip(weights, inputs[len(rows) :], strict=True))
+        with _torch.modules.with_parameters(module, own):
+            return forward(*inputs[: len(rows)])
+
+    inputs, width, device = [*rows, *weights.values()], first.size(1), first.device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    step = Step(of_tile, tuple(map(Value, range(len(inputs)))), (), autocast)
+    return in_tiles(
+        Program((step,), len(rows), width, 2 * width, width // 8), inputs, first.detach()
+    )
 
 
 def _is_stock(module: Any) -> bool:

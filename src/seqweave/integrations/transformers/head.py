@@ -15,10 +15,12 @@ from seqweave.models import tiling
 from seqweave.sharded import entrances
 
 
-def install(parts: list[Any], saves_memory: bool, undo: ExitStack) -> None:
-    for head in {part.get_output_embeddings(): None for part in parts}:
-        if head is not None:
-            hooks.override(head, "forward", _forward, saves_memory, undo=undo)
+def install(part: Any, saves_memory: bool, undo: ExitStack) -> None:
+    """Again at each call, since resizing the embeddings makes a new head."""
+    head = part.get_output_embeddings()
+    wrappers = [each.wrapper for each in getattr(head, hooks.OVERRIDES, ())]
+    if head is not None and _forward not in wrappers:
+        hooks.override(head, "forward", _forward, saves_memory, undo=undo)
 
 
 @partial(_torch.compiler.never_compiled, callees=False)

@@ -91,7 +91,9 @@ class Effects:
     def mark(self) -> None:
         """On the first rank, before the callback."""
         for path, each in self.known.items():
-            self._before[path] = each.detach().clone() if type(each) is Tensor else dict(_items(each))
+            self._before[path] = (
+                each.detach().clone() if type(each) is Tensor else dict(_items(each))
+            )
 
     def changes(self) -> dict[Path, Any]:
         """A tensor's or a list's new contents, or a dict's new entries and those that have gone."""

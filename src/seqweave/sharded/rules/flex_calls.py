@@ -17,8 +17,9 @@ from seqweave import _torch
 from seqweave.attention import attention
 from seqweave.masks.mask import BlockSparse, Mask, MaskFunction
 from seqweave.ops.all_to_all import channel_share, trade
-from seqweave.sharded.redistribute import all_gather, full_tensors
+from seqweave.sharded.redistribute import align, all_gather, full_tensors
 from seqweave.sharded.rulebook import Function, collective, decomposition
+from seqweave.sharded.rules.stretches import spans
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
@@ -37,6 +38,9 @@ def flex_attention(
     mask_captures: Sequence[Any] = (),
 ) -> Any:
     tensors = [query, key, value]
+    if isinstance(query, Sharded) and query.sharding.dim == 0:
+        rest = scale, kernel_options, score_captures, mask_captures
+        return _by_samples(function, tensors, score_mod, block_mask, *rest)
     if not isinstance(query, Sharded) or any(_tokens_dim(each) != 2 for each in tensors):
         return NotImplemented
     sharding, heads = query.sharding, query.size(1)
@@ -66,6 +70,28 @@ def flex_attention(
     return tuple(
         _to_tokens(each[:, :kept], heads, sharding) if each.ndim > 2 else each for each in results
     )
+
+
+def _by_samples(
+    function: Function, tensors: Any, score_mod: Function, block_mask: Any, *rest: Any
+) -> Any:
+    """Each rank has whole samples, so only the sample's number is shifted."""
+    sharding, (*lists, mask_mod), (*options, scores, masks) = tensors[0].sharding, block_mask, rest
+    own = [start for rank, start, _ in spans(sharding) if rank == sharding.cp.rank]
+    if len(sharding.runs) != sharding.cp.size or 0 in sharding.owners.counts:
+        return NotImplemented
+
+    def part(value: Any) -> Any:
+        has_samples = isinstance(value, Tensor) and value.ndim > 2 and len(value) == sharding.length
+        return align(value, sharding, function).contiguous() if has_samples else all_gather(value)
+
+    def own_scores(score: Tensor, batch: Tensor, *rest: Any) -> Tensor:
+        return score_mod(score, batch + own[0], *rest)
+
+    mask = *map(part, lists), lambda batch, *rest: mask_mod(batch + own[0], *rest)
+    captures = [tuple(map(all_gather, each)) for each in (scores, masks)]
+    results = function(*map(part, tensors), own_scores, mask, *options, *captures)
+    return tuple(from_local(each, sharding) if each.ndim > 2 else each for each in results)
 
 
 @decomposition("torch:flex_attention")

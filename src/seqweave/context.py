@@ -93,10 +93,9 @@ class ContextParallel:
         self._handle = handle_of(self._cp_group)
         self.rank, self.size = self._cp_group.rank, self._cp_group.size
         self.check, self._planning = self._cp_group.check, (config, cluster)
-        in_world = [0] if group is None else dist.get_process_group_ranks(group)
         self._saves_memory = False
         self._branch: ContextParallel | None = None  # this rank's half, under `cfg_degree=2`
-        self._global_ranks = tuple(in_world[each] for each in members)
+        self._global_ranks = process_groups.in_world(group, members)
 
     @classmethod
     def _stand_in(cls, handle: Tensor, like: ContextParallel | None = None) -> ContextParallel:

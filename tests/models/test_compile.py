@@ -20,6 +20,8 @@ from tests.sharded import test_route
 from tests.zoo import denoisers
 from tests.zoo.denoisers import CLOSE
 
+ULYSSES = sw.ContextParallelConfig(ulysses_degree=2)  # by default, each rank would take a sample
+
 
 def compiled(model):
     torch.compiler.reset()
@@ -112,7 +114,7 @@ def test_ten_resolutions_of_wan_take_at_most_one_more_graph(whole):
 @pytest.mark.ranks(2)
 def test_enabling_neither_clears_nor_reuses_the_graphs_of_another_model():
     torch.compiler.reset()
-    other, x, cp = test_route.Net(), test_route.tokens(), sw.ContextParallel()
+    other, x, cp = test_route.Net(), test_route.tokens(), sw.ContextParallel(ULYSSES)
     del other.blocks[1]
     model, counter = copy.deepcopy(other), CompileCounterWithBackend("eager")
     for each in (other, model):
@@ -243,7 +245,7 @@ def test_a_refusal_in_a_whole_graph_is_still_a_value_error():
 @torch.no_grad()
 def test_dynamic_shapes_keep_attention_sharded(build):
     torch.compiler.reset()
-    (model, call), cp = build(), sw.ContextParallel()
+    (model, call), cp = build(), sw.ContextParallel(ULYSSES)
     model, alone = twins(model, cp)
     model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend="aot_eager")
     with cp.record() as record, warnings.catch_warnings():

@@ -1,6 +1,7 @@
 """Models that are not transformers': their layouts, and their own calls of attention."""
 
 import copy
+import functools
 import sys
 import types
 from unittest import mock
@@ -152,6 +153,16 @@ def test_calls_of_flash_attn_compile(name):
         model, alone = twins(lambda *x: CALLS[name](flash, *x), RING)
     model.compile(backend="aot_eager", fullgraph=True)
     assert_same_step(model, alone, tokens(29))
+
+
+def test_flash_attn_kept_in_a_partial():
+    flash, cp = stand_in(), sw.ContextParallel(RING)
+    flash.causal = functools.partial(flash.flash_attn_func, causal=True)
+    with mock.patch.dict(sys.modules, flash_attn=flash):
+        model, alone = twins(lambda *x: flash.causal(*x), cp)
+    with cp.record() as record:
+        assert_same_step(model, alone, tokens(29))
+    assert record.kernel_calls
 
 
 def test_an_argument_that_is_not_understood_leaves_the_call_to_flash_attn():

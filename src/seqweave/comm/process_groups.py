@@ -153,3 +153,12 @@ def from_mesh(
     ranks = plane.mesh if names == wanted else plane.mesh.T
     members = tuple(dist.get_group_rank(group, rank) for rank in ranks.flatten().tolist())
     return group, members, tuple(ranks.shape)
+
+
+def in_world(group: dist.ProcessGroup | None, members: tuple[int, ...]) -> tuple[int, ...]:
+    """The members' ranks in the default group. A group built by hand is a world of its own."""
+    try:
+        ranks = dist.get_process_group_ranks(group) if group is not None else [0]
+    except KeyError:
+        return members
+    return tuple(ranks[each] for each in members)

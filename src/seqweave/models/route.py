@@ -47,6 +47,7 @@ class ShardedRoute:
         self.save_memory = save_memory
         self.model, self.cp, self.layout = model, cp, layout  # for sequences of that length
         self.is_causal = self.has_gathered = False  # in some earlier call
+        self._seen: set[str] = set()  # which of the two, in this call
         self.sharded_outputs, self.broadcast_inputs = sharded_outputs, broadcast_inputs
         self.running: nn.Module | None = None  # the outermost entry point
         self.guidance: Any = None
@@ -83,7 +84,14 @@ class ShardedRoute:
         return entrances.enter_tokens(tensor, self.ranks_name, dim, batch_dim)
 
     def note_causal(self) -> None:
-        self.is_causal = True
+        self._seen.add("causal")
+
+    @_torch.compiler.never_compiled
+    def learn(self) -> None:
+        """Only from a call that all ranks finished, or they could learn different things."""
+        if not is_dynamo_compiling():
+            self.is_causal |= "causal" in self._seen
+            self.has_gathered |= "gather" in self._seen
 
     def shard_at_blocks(
         self,
@@ -174,7 +182,8 @@ class ShardedRoute:
         callers = hooks.running_modules()
         key = gathering, type(callers[0]) if callers else None
         unexpected = gathering.declaration or not self.blocks.isdisjoint(callers)
-        self.has_gathered |= bool(unexpected)  # perhaps across samples, so later calls split tokens
+        if unexpected:  # perhaps across samples, so later calls split tokens
+            self._seen.add("gather")
         if self.gathers is None and (key in self._warned or not unexpected):
             return
         paths = {each: path for path, each in reversed(hooks.modules_of(self.model).items())}
@@ -189,6 +198,7 @@ class ShardedRoute:
     def new_call(self) -> call.Call:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
+        self._seen.clear()
         return call.Call(
             self.report_gather,
             by_running_ddp(self.cp),
@@ -235,13 +245,14 @@ def _entry_point(
                 output = method(*args, **kwargs)
             output = route.end(output)
             devices.write_back(copies)
-            return output
         finally:
             scope.assign(route, "running", None)
             scope.assign(route, "first_input", None)
             scope.assign(call.current.cell, "value", outer)
             generators.give_back(own_states)
             route.opening.end()
+    route.learn()
+    return output
 
 
 @partial(_torch.compiler.never_compiled, callees=False)

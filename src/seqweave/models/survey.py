@@ -15,6 +15,8 @@ from seqweave.models.generators import is_generator
 
 # PEFT's, and dropout's.
 SWITCHES = "training", "_disable_adapters", "_active_adapter", "merged_adapters"
+# `save_pretrained` notes these in a config, and only the main process calls it.
+_SAVED = "architectures", "auto_map", "dtype", "transformers_version"
 _SCALARS = numbers.Real, str, type(None)
 _LONGEST = 64  # items of a list or a dict of settings
 
@@ -101,7 +103,8 @@ class Survey:
         elif depth and (entries := self._entries(key, value)):
             self.parts.add(path, owner, key)
             for name in entries:
-                self._add(inner, entries, name, depth - 1)
+                if not (str(key).endswith("config") and name in _SAVED):
+                    self._add(inner, entries, name, depth - 1)
 
     def _entries(self, key: Any, value: Any) -> dict[Any, Any]:
         """Of a dict, such as a LoRA's scales, or of a config that no other module has brought."""

@@ -116,16 +116,17 @@ class Gathering(transformers.Trainer):
 def test_trainers_that_were_not_tested(tmp_path):
     import trl
 
-    class Student(trl.DistillationTrainer):
+    class Student(trl.SFTTrainer):
+        __module__ = "trl.experimental.student"
         __init__ = transformers.Trainer.__init__
 
     with launched():
         args = transformers.TrainingArguments(**settings(tmp_path, max_steps=1))
         parts = language_model(), args, collate, samples(2)
-        with pytest.raises(ValueError, match=r"not been tested with .*\.DistillationTrainer"):
+        with pytest.raises(ValueError, match=r"not been tested with .*\.Student"):
             sw.enable_parallelism(Student(*parts))
         sw.enable_parallelism(trainer := Summing(*parts))
-        with pytest.raises(ValueError, match=r"Summing\.compute_loss calls all_reduce"):
+        with pytest.raises(ValueError, match=r"Summing\.compute_loss calls get_world_size"):
             trainer.train()
         sw.disable_parallelism(trainer)
         trainer = Gathering(*parts)

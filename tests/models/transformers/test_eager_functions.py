@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import repeat_kv
+from transformers.utils.generic import maybe_autocast
 
 import seqweave as sw
 from seqweave.integrations.transformers.eager_functions import KNOWN
@@ -35,10 +36,24 @@ def test_the_known_functions():
     assert len(found) > len(KNOWN) / 2
     for digest, source in found.items():
         names = {"torch": torch, "nn": nn, "F": nn.functional, "repeat_kv": repeat_kv}
+        names["maybe_autocast"] = maybe_autocast
+        bias = (
+            {"position_bias": torch.randn(1, 4, 7, 7)} if "position_bias" in KNOWN[digest] else {}
+        )
         exec(f"from __future__ import annotations{source}", names)
         out, _ = names["eager_attention_forward"](
-            layer, query, key, value, mask, scaling=0.3, dropout=0.0, softcap=0.7, s_aux=sinks
+            layer,
+            query,
+            key,
+            value,
+            mask,
+            scaling=0.3,
+            dropout=0.0,
+            softcap=0.7,
+            s_aux=sinks,
+            **bias,
         )
-        read = {name: {"softcap": 0.7, "sinks": sinks}[name] for name in KNOWN[digest]}
+        read = {name: {"softcap": 0.7, "sinks": sinks}[name] for name in {*KNOWN[digest]} - {*bias}}
+        read["mask"] = mask + bias.get("position_bias", 0)
         heads_last = [each.transpose(1, 2) for each in (query, key, value)]
-        assert_close(sw.attention(*heads_last, mask=mask, scale=0.3, **read), out, msg=digest)
+        assert_close(sw.attention(*heads_last, scale=0.3, **read), out, msg=digest)

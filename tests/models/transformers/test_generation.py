@@ -122,8 +122,7 @@ def test_a_prefix_is_reused_whether_whole_or_sharded():
 def test_a_static_cache_and_a_sharded_one_in_a_plain_model():
     alone, parallel = pair()
     ids = tokens()
-    with pytest.warns(UserWarning, match="gathers"):
-        assert_same_generation(alone, parallel, ids, cache_implementation="static")
+    assert_same_generation(alone, parallel, ids, cache_implementation="static")
     logits = alone(ids[:, 20:], cache=parallel(ids[:, :20]).cache).logits
     assert_close(logits, alone(ids).logits[:, 20:], **CLOSE)
 

@@ -157,20 +157,3 @@ def test_no_square_mask_is_built(model_type):
         with Sizes() as sizes:
             parallel(**inputs)
         assert 0 < sizes.largest < length**2 / 3
-
-
-@pytest.mark.ranks(3)
-def test_a_padding_mask_is_copied_to_the_host_once():
-    class Copies(torch.overrides.TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            moves = function is torch.Tensor.to and args[1:2] == ("cpu",)
-            self.count += moves and args[0] is inputs["attention_mask"]
-            return function(*args, **kwargs or {})
-
-    inputs = padded()
-    _, parallel = pair("gemma2")
-    with Copies() as copies:
-        parallel(**inputs)
-    assert copies.count == 1

@@ -38,8 +38,9 @@ class ContextParallel:
         config: the strategy. Without one, it is chosen for each call.
         group: the ranks; by default the world.
         mesh: a 1-D mesh, or one with dimensions named "ring" and "ulysses", in place of `group`.
-        timeout: seconds that bound every wait on the host.
-        check: whether the ranks compare each call. CUDA graphs and fake groups need False.
+        timeout: seconds that bound every wait for another rank.
+        check: whether the ranks compare each call. A fake group needs False, as does a CUDA graph
+            that you capture by hand.
         cluster: the hardware to plan for, whatever the tensors' device: "8xH100", "8xA100",
             "cpu" or a `Cluster`. By default it is detected.
 

@@ -17,6 +17,7 @@ _Function = TypeVar("_Function")
 
 FunctionalTensorMode = private("torch._subclasses.functional_tensor:FunctionalTensorMode")
 detect_fake_mode = private("torch._guards:detect_fake_mode")
+mark_static_address = private("torch._dynamo:mark_static_address", lambda tensor: None)  # a hint
 _thread = private("torch._guards:_TLS", None)
 _actions = private("torch:_C._dynamo.eval_frame._FrameAction")
 _strategy = private("torch:_C._dynamo.eval_frame._FrameExecStrategy")

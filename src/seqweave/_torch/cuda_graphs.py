@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from seqweave._torch.compiler import keep_out_of_cuda_graphs
+from seqweave._torch.names import place
 
 Function = Callable[[list[Any]], Any]  # it empties the list of its inputs
 # Gives a function's graphed form, which never sees tensors at these places among its inputs.
@@ -19,8 +19,9 @@ Capture = Callable[[Function, Collection[int]], Function]
 @functools.cache
 def wrap_partitions(name: str, wrapper: Callable[[Function, Capture], Function]) -> None:
     """Run each partition that calls this op through `wrapper`, which decides when to capture it."""
-    compiler: Any = importlib.import_module("torch._inductor.compile_fx")
-    cudagraphify, words = compiler.cudagraphify, set(name.split("::"))
+    if (found := place("torch._inductor.compile_fx:cudagraphify")) is None:
+        return keep_out_of_cuda_graphs(name)
+    cudagraphify, words = getattr(*found), set(name.split("::"))
 
     def choose(model: Function, static_input_idxs: Sequence[int] = (), **options: Any) -> Any:
         def capture(function: Function, hidden: Collection[int]) -> Any:
@@ -31,7 +32,7 @@ def wrap_partitions(name: str, wrapper: Callable[[Function, Capture], Function])
             return wrapper(model, capture)
         return cudagraphify(model, static_input_idxs, **options)
 
-    compiler.cudagraphify = choose
+    return setattr(*found, choose)
 
 
 def cut_at(name: str) -> None:

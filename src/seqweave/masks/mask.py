@@ -150,7 +150,7 @@ class KeyPadding(Mask):
     """Key `j` of sample `b` is visible where `valid[b, j]`.
 
     Args:
-        valid: Bool `[batch, keys]`, over the keys of all ranks. It is copied to the host.
+        valid: Bool `[batch, keys]`, over the keys of all ranks. It is copied to the CPU.
 
     Raises:
         ValueError: If it has another dtype or number of dimensions.
@@ -165,7 +165,7 @@ class BlockSparse(Mask):
     """Row `i` sees key `j` where `blocks[..., i // block_size, j // block_size]`.
 
     Blocks on an accelerator stay there, as data for the kernel, and may be new at every call.
-    Blocks on the host are planned by, so that keys which they hide are not sent.
+    If the blocks are on the CPU, keys that they hide are not sent.
 
     Args:
         blocks: Bool `[(batch), (heads), query blocks, key blocks]`, which is copied. Each rank may

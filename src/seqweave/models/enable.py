@@ -60,11 +60,12 @@ def enable_parallelism(
         cp: A `ContextParallel`, or a config (ours or diffusers'). By default, all ranks. A config
             that is smaller than the world makes groups of neighbours, each with its own inputs.
         config: Another name for `cp`.
-        plan: Module paths with their `Split` and `Gather` entries. The model then runs on plain
-            shards, so its tokens may mix only in attention.
+        plan: Module paths with their `Split` and `Gather` entries. Except in diffusers, the
+            model then runs on plain shards, so its tokens may mix only in attention.
         layout: The layout of a plan's splits, or of sharded inputs. Without either, a hint for
             sequences of its length.
-        sharded_inputs: The caller hands in plain shards, and gets shards back. The same holds.
+        sharded_inputs: The caller hands in plain shards, and gets shards back. Tokens may then
+            mix only in attention.
         sharded_outputs: Outputs stay sharded, and gather only when an operation needs it. All
             ranks must then use them alike.
         components: The names of the parts of a pipeline to shard, or "all".

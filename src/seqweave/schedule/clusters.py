@@ -25,7 +25,7 @@ class Cluster:
         within_host: bytes sent to ranks on the same host, per second.
         between_hosts: bytes sent to ranks on other hosts, per second.
         latency: seconds for a round of transfers with next to no bytes.
-        launch: seconds of the host's time to start one kernel, copy or merge.
+        launch: seconds of the CPU's time to start one kernel, copy or merge.
         multiprocessors: a GPU's SMs, over which a kernel's tiles run in waves. 0 stands for a
             CPU, whose ranks always compute within their shard while the first keys travel.
 

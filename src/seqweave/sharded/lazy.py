@@ -24,6 +24,8 @@ from seqweave.sharded.rules.attention_calls import as_call
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper
 
+_FAINT = 2.0**-30  # makes any score round to nothing in a softmax
+
 
 @dataclass(eq=False)
 class Contents:
@@ -126,10 +128,29 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *, mask: Any, **option
         return attention(query, key, value, mask=mask.structure, **options)
     if options.get("return_lse") or options.get("is_causal") or options.get("joint"):
         return NotImplemented
-    # Under an additive mask a row that sees no key has equal scores, and gets the mean value.
     out, lse = attention(query, key, value, mask=mask.structure, **{**options, "return_lse": True})
-    mean = value.mean(1, keepdim=True).repeat_interleave(out.size(2) // value.size(2), dim=2)
-    return torch.where(lse.transpose(1, 2)[..., None] == -torch.inf, mean.to(out.dtype), out)
+    blind = lse.transpose(1, 2)[..., None] == -torch.inf
+    return torch.where(blind, _of_equal_scores(query, key, value, options).to(out.dtype), out)
+
+
+def _of_equal_scores(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    """What a row gets if an additive mask hides all its keys, and so rounds their scores away.
+
+    That is the mean value. Autograd knows nothing of the rounding, so queries and keys still get
+    the softmax's gradient at equal scores. Attention with very faint scores has the same one.
+    """
+    mean = value.mean(1, keepdim=True).repeat_interleave(query.size(2) // value.size(2), dim=2)
+    if not (torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)):
+        return mean
+    dtype = torch.bfloat16 if query.dtype == torch.float16 else query.dtype  # for its range
+    scale, softcap = options.get("scale"), options.get("softcap")
+    faint = attention(
+        *(each.to(dtype) for each in (query, key, value.detach())),
+        scale=(query.size(3) ** -0.5 if scale is None else scale) * _FAINT,
+        softcap=softcap and softcap * _FAINT,
+        backend=options.get("backend"),
+    )
+    return mean + (faint - faint.detach()) / _FAINT
 
 
 def _sdpa(

@@ -136,6 +136,21 @@ def test_padded_rows_are_what_each_implementation_gives():
         assert_close(parallel(**inputs).logits, alone(**inputs).logits, **CLOSE)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("kind", "settings", "compiled"),
+    [("llama", {}, False), ("llama", {}, True), ("gemma2", {"attn_logit_softcapping": 0.5}, False)],
+)
+def test_a_padded_row_that_counts_in_the_loss_passes_its_gradient(kind, settings, compiled):
+    alone, parallel = pair(kind, **settings)
+    for model in (alone, parallel):
+        model.set_attn_implementation("eager")
+    for layer in parallel.model.layers if compiled else ():
+        layer.compile(backend="aot_eager", fullgraph=True)
+    inputs = {**padded(), "use_cache": False}
+    assert_same_step(alone, parallel, {**inputs, "labels": inputs["input_ids"]})
+
+
 class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
     largest = 0
 

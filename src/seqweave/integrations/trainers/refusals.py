@@ -15,12 +15,13 @@ _UNTESTED_ENGINES = (DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
 def check_trainer(trainer: Any) -> None:
-    for base in type(trainer).__mro__:
-        package, name = base.__module__.partition(".")[0], base.__name__
-        is_tested = name in (*_TESTED, "_BaseTrainer") and ".experimental." not in base.__module__
-        if package == "trl" and not is_tested:
+    of_trl = [base for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
+    stable = [base for base in of_trl if ".experimental." not in base.__module__]
+    tested = [base for base in stable if base.__name__ in _TESTED]
+    for base in of_trl:
+        if not any(issubclass(each, base) for each in tested):
             raise ValueError(
-                f"seqweave has not been tested with {base.__module__}.{name}. Of TRL's "
+                f"seqweave has not been tested with {base.__module__}.{base.__name__}. Of TRL's "
                 f"trainers it takes {', '.join(_TESTED)}"
             )
     if trainer.get_tp_size() > 1 and not trainer.is_distributed_loading_by_transformers:

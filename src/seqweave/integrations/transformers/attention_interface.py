@@ -209,7 +209,9 @@ def _flash(
     window, positions = options.get("sliding_window"), options.get("position_ids")
     lengths: list[Any] = [options.get(each) for each in ("cu_seq_lens_q", "cu_seq_lens_k")]
     longest = [options.get(each) for each in ("max_length_q", "max_length_k")]
-    if isinstance(window, tuple) or not is_stock(flash_attention._flash_attention_forward):
+    if isinstance(window, tuple) or not is_stock(
+        getattr(flash_attention, "_flash_attention_forward", None)
+    ):
         return None
     mask: Mask | None = _CAUSAL if causal else None
     if window is not None and keys > window:

@@ -66,8 +66,8 @@ def _patch_transformers() -> None:
         "__getitem__",
         mask_interface.in_place_of(AttentionMaskInterface.__getitem__),
     )
-    initialise = static_cache.in_place_of(StaticLayer.lazy_initialization)
-    patches.patch(StaticLayer, "lazy_initialization", initialise)
+    if initialise := getattr(StaticLayer, "lazy_initialization", None):
+        patches.patch(StaticLayer, "lazy_initialization", static_cache.in_place_of(initialise))
 
 
 def _forward(

@@ -22,13 +22,21 @@ from seqweave.integrations.transformers import call_tokens, mask_functions
 from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.stock import if_stock
 from seqweave.markers import marker
-from seqweave.masks.mask import KeyPadding, Mask, MaskFunction, SlidingWindow, evaluate_traced
+from seqweave.masks.mask import (
+    Causal,
+    KeyPadding,
+    Mask,
+    MaskFunction,
+    SlidingWindow,
+    evaluate_traced,
+)
 from seqweave.sharded.entrances import sharding_of
 from seqweave.sharded.lazy import Contents, Lazy
 from seqweave.sharded.redistribute import take
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import from_local
 
+_CAUSAL = Causal()
 _EVERYTHING = SlidingWindow(limits.TOKENS, limits.TOKENS)
 _SDPA, _EAGER, _FLASH, _FLEX = if_stock(
     sdpa_mask, eager_mask, flash_attention_mask, flex_attention_mask
@@ -82,8 +90,8 @@ def _lazily(builder: Callable[..., Any], **given: Any) -> Any:
     if padding is not None:
         valid = padding[:, first_key:stop].bool().expand(batch, keys)
         if torch.compiler.is_compiling() or not valid.all():
+            blind = blind or not aligned or _may_blind(structure, valid, queries)
             structure = mask_functions.both(structure, KeyPadding(valid))
-            blind |= torch.compiler.is_compiling() or not (aligned and valid[:, -queries:].all())
     structure = _EVERYTHING if structure is None else structure
     shape, device = (batch, 1, queries, keys), given.get("device", "cpu")
     if torch.compiler.is_dynamo_compiling():  # the backend drops a tensor that nothing reads
@@ -96,6 +104,14 @@ def _lazily(builder: Callable[..., Any], **given: Any) -> Any:
     dtype = given.get("dtype", torch.float32) if builder is eager_mask else torch.bool
     contents = Contents(partial(_build, builder, given, sharding), structure, blind, sharding)
     return Lazy(shape, torch.empty((), dtype=dtype, device=device), contents)
+
+
+def _may_blind(structure: Mask | None, valid: Tensor, queries: int) -> bool:
+    """Whether this padding may leave a row with no key. Without it, each row sees its own."""
+    if torch.compiler.is_compiling():
+        return True
+    all_see_the_first = structure is None or structure.spec == _CAUSAL.spec
+    return not (valid[:, -queries:].all() or (all_see_the_first and valid[:, 0].all()))
 
 
 @marker(lambda dense, *_: dense.view_as(dense))

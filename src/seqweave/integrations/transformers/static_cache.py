@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import StaticLayer
 
+from seqweave import _torch
 from seqweave.sharded import call
 from seqweave.sharded.caches import own_share
 from seqweave.sharded.graph_pass import ranks_named
@@ -45,4 +46,4 @@ def shard(layer: Any, ranks: str) -> None:
             else old.new_empty(resized(old.shape, 2, layer.max_cache_len), device="meta")
         )
         setattr(layer, name, own := own_share(whole, ranks_named(ranks), 2, old.device))
-        torch._dynamo.mark_static_address(to_local(own))
+        _torch.compiler.mark_static_address(to_local(own))

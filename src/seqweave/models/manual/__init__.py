@@ -1,1 +1,1 @@
-"""The manual ways in, on plain shards: plans, sharded inputs and the SDPA drop-in."""
+"""Sharding by hand, on plain shards: plans, sharded inputs and the SDPA drop-in."""

@@ -16,6 +16,7 @@ from seqweave.comm.process_groups import pretending
 
 SCALE, TOKENS, LAYERS = 32, 1024, 32
 BOUNDS = {False: 600, True: 125}  # kB, without and with `save_memory`
+WHOLE = 3 * 8  # bytes of a token's id, label and position, which every rank may hold
 FREE, GPUS = 60e9, 8
 
 
@@ -67,6 +68,7 @@ def main():
 def report(cp, given):
     missed = False
     for saves, bound in BOUNDS.items():
+        bound += (cp.size - 2) * WHOLE * SCALE // 1000
         kilobytes = torch.tensor(per_token(cp, saves, given.tokens, given.layers))
         if not given.replay:
             dist.all_reduce(kilobytes, dist.ReduceOp.MAX)

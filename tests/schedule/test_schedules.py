@@ -184,6 +184,14 @@ def test_a_striped_layout_of_a_billion_tokens_is_planned_by_arithmetic():
     assert pairs == 10**9 * 1001 - 1000 * 1001 // 2
 
 
+def test_in_training_what_a_rank_holds_does_not_grow_with_the_ranks():
+    spec = spec_of(sw.Layout.zigzag(64 * 256, 64), sw.Causal(), heads=4, kv_heads=1)
+    strategy = cost.cheapest(spec, None, sw.Cluster(), hosts_of(64, 8))
+    own_inputs = 256 * (4 + 2) * 64 * 4
+    schedule = planner.make_schedule(spec, strategy, 0)
+    assert counts_of(spec, schedule, strategy.hosts).memory <= 8 * own_inputs  # all K/V is 21
+
+
 def test_the_choice_follows_heads_layout_and_hosts():
     def choice(layout, mask=None, hosts=(0,) * 8, **heads):
         return cost.cheapest(spec_of(layout, mask, **heads), None, sw.Cluster(), hosts).config

@@ -19,6 +19,7 @@ from seqweave.schedule.survey import Survey
 
 _GOOD_ENOUGH = 1.04  # times the arithmetic alone; no other strategy could gain much
 _MEMORY_ALLOWANCE = 2**30  # bytes of received buffers that are never held against a strategy
+_TRAINING_ALLOWANCE = 4  # times a rank's own query, key and value, if that is less
 _LONG = 1.4  # times the queries, from which the keys that they see are a history
 _UNEVEN = 1.25  # times an even share of the keys
 _CHUNKS = (1, 2, 4, 8)
@@ -138,7 +139,7 @@ def cheapest(
         return candidates[0]
     model = CostModel(spec, cluster)
     best, (least, memory, _) = candidates[0], model.estimate(candidates[0])
-    allowed, enough = max(2 * memory, _MEMORY_ALLOWANCE), _GOOD_ENOUGH * model.floor()
+    allowed, enough = max(2 * memory, _allowance(spec)), _GOOD_ENOUGH * model.floor()
     for candidate in candidates[1:]:
         if least <= enough and not config:
             break
@@ -173,6 +174,15 @@ def smallest(
     return min(
         (each for one in choices for each in strategies(spec, one, cluster, hosts)), key=held
     )
+
+
+def _allowance(spec: AttentionSpec) -> float:
+    """Training is short of memory, so there a token's bytes must not grow with the ranks."""
+    if not spec.gradients:
+        return _MEMORY_ALLOWANCE
+    query = spec.queries.length * spec.heads * spec.input_bytes("query", False, False)
+    key_value = spec.keys.length * spec.kv_heads * spec.input_bytes("key", False, False)
+    return min(_MEMORY_ALLOWANCE, _TRAINING_ALLOWANCE * (query + key_value) / spec.queries.ranks)
 
 
 def _keys_stay(spec: AttentionSpec, config: ContextParallelConfig | None) -> bool:

@@ -80,7 +80,7 @@ def test_only_the_designed_names_are_exported():
         ContextParallelConfig Documents Gather Joint KeyPadding Layout Mask MaskFunction
         RankMismatchError SlidingWindow Spans Split attention attention_backend available_backends
         check_model context_parallel disable_parallelism enable_parallelism halo register_backend
-        scan set_attention_backend token_wise
+        scan serve set_attention_backend shard_cache token_wise
     """
     assert sorted(seqweave.__all__) == designed.split()
 

@@ -21,8 +21,8 @@ from seqweave.masks.mask import (
 from seqweave.models.backend_choice import set_attention_backend
 from seqweave.models.check import check_model
 from seqweave.models.enable import disable_parallelism, enable_parallelism
-from seqweave.models.manual.interception import context_parallel
 from seqweave.models.manual.plans import Gather, Split
+from seqweave.models.manual.sdpa_interception import context_parallel
 from seqweave.models.serving.serve import serve
 from seqweave.scan import scan
 from seqweave.schedule.clusters import Cluster

@@ -15,7 +15,7 @@ import seqweave as sw
 from seqweave.backends import graphs, hardware, launches, registry
 from seqweave.backends.kernels import flex
 from seqweave.comm import transport
-from seqweave.ops.attention import call, op
+from seqweave.ops.attention import one_direction, op
 from seqweave.schedule import planner
 from tests.backends.stand_ins.machine import machine
 
@@ -43,8 +43,8 @@ class Uploads(TorchDispatchMode):
 def both_ways(arguments):
     """The custom op's two bodies; the op itself would answer meta tensors with its fake."""
     arguments = arguments._replace(gradients=True, may_keep=True)
-    out, lse, number, kept = call.forward(arguments)
-    grads = call.backward(arguments, out, kept or [out, lse], number)
+    out, lse, number, kept = one_direction.forward(arguments)
+    grads = one_direction.backward(arguments, out, kept or [out, lse], number)
     assert [grad.shape for grad in grads] == [each.shape for each in arguments.shards]
     return out, lse
 

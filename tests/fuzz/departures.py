@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import seqweave as sw
 from seqweave import scope
 from seqweave.comm import lookout
-from seqweave.models.steps import Step
+from seqweave.models.model_steps import Step
 
 STEPS = 8
 CHANGES = "skip", "repeat", "length", "width", "stop"

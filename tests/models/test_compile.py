@@ -238,10 +238,9 @@ def test_a_refusal_in_a_whole_graph_is_still_a_value_error():
         compiled(model)(tokens(5), tokens(5))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "build", [denoisers.flux, pytest.param(denoisers.qwen_image, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("build", [denoisers.flux, denoisers.qwen_image])
 @torch.no_grad()
 def test_dynamic_shapes_keep_attention_sharded(build):
     torch.compiler.reset()

@@ -37,7 +37,8 @@ class Block(nn.Module):
         if start + count > buffer.size(1):  # evict the oldest, apart from the first few
             start = buffer.size(1) - count
             buffer[:, sink:start] = buffer[:, sink + count :].clone()
-        buffer[:, slice(start, start + count) if name == "k" else start + torch.arange(count)] = new
+        by_slice = name == "k" or torch.compiler.is_compiling()
+        buffer[:, slice(start, start + count) if by_slice else start + torch.arange(count)] = new
         cache["end"].fill_(start + count)
         return buffer[:, : start + count]
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from seqweave import _torch
-from seqweave.models.steps import Step
+from seqweave.models.model_steps import Step
 from seqweave.ops import cuda_graphs
 from tests.reference import inputs, reference
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import seqweave as sw
+from seqweave.sharded.deferred import Deferred
 from tests.reference import gradient
 from tests.sweep.diffusion import BlockProducts
 
@@ -20,7 +21,7 @@ def run(model, args, kwargs):
     torch.manual_seed(1)
     output = model(*args, **kwargs)
     outputs = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
-    assert outputs and all(type(each) is Tensor for each in outputs)
+    assert outputs and all(type(each) in (Tensor, Deferred) for each in outputs)
     if torch.is_grad_enabled():
         sum((each * torch.randn(each.shape)).sum() for each in outputs).backward()
     return outputs

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 import seqweave as sw
-from seqweave.models.steps import Step
+from seqweave.models.model_steps import Step
 from tests.sharded.tensors import listening, shard, unshard
 
 PARTS = 8

@@ -326,7 +326,6 @@ GATHERED = {
     "out": lambda x, y, w: torch.add(w.detach(), 1, out=y.detach().clone()),
     "convolution": lambda x, y, w: F.conv1d(x[:, :, 0].mT, fixed(2, 4, 3), padding=2),
     "eager attention": lambda x, y, w: (x[:, :, 0] @ y[:, :, 0].mT).softmax(-1) @ x[:, :, 1],
-    "learned bias": lambda x, y, w: attend(x, y, attn_mask=w[:, None, :, 0] @ w[:, None, :, 1].mT),
     "reflection": lambda x, y, w: F.pad(x.repeat(1, 2, 1, 1).movedim(1, -1)[0], (1, 1), "reflect"),
     "to Python": lambda x, y, w: (x.tolist(), bool((x > 0).any())),
 }

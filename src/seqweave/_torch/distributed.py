@@ -101,3 +101,7 @@ def pipeline_stage() -> tuple[Any, str, str, str]:
 def states_shapes(stage: Any, side: str) -> bool:
     """Whether the user has given a pipeline stage examples of its "inputs" or its "outputs"."""
     return getattr(getattr(stage, "_user_meta", None), side, None) is not None
+
+
+def wait_tensor(tensor: Tensor) -> Tensor:
+    return private("torch:ops._c10d_functional.wait_tensor")(tensor)

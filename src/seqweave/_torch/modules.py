@@ -12,6 +12,11 @@ MODULE_CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and 
 # The children through which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
 WRAPPED_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 FSDP_PART_FLAGS = "_is_flat_param", "_fsdp_flattened"  # on a parameter that holds one rank's part
+REGISTRIES = "_modules", "_buffers"
+_GLOBAL_HOOKS = [
+    private("torch.nn.modules.module:_global_forward_pre_hooks", {}),
+    private("torch.nn.modules.module:_global_forward_hooks", {}),
+]
 
 
 def child(module: Any, name: str) -> Any:
@@ -43,6 +48,11 @@ def module_hooks(module: Any) -> tuple[Any, Any, Any, Any]:
         module._forward_hooks,
         module._forward_hooks_always_called,
     )
+
+
+def has_global_hooks() -> bool:
+    """Forward hooks on all modules, such as those of `FlopCounterMode`."""
+    return any(_GLOBAL_HOOKS)
 
 
 def set_mha_fast_path(enabled: bool) -> None:

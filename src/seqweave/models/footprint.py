@@ -26,7 +26,7 @@ from seqweave.sharded.tensor import Sharded, Wrapper
 
 _SCALARS = bool, int, float, str, bytes, type(None)
 # A module's weights and hooks, and what moves weights between devices.
-_SKIPPED = (frozenset(vars(nn.Module())) - {"_modules", "_buffers"}) | {"_hf_hook"}
+_SKIPPED = (frozenset(vars(nn.Module())) - {*_torch.modules.REGISTRIES}) | {"_hf_hook"}
 _STATELESS = "seqweave.", "torch.distributed.", "torch._", "logging."
 _FEW = 64  # elements of a tensor on the CPU, whose values are compared too
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from seqweave import _torch, hooks, scope
-from seqweave.models.manual import interception
+from seqweave.models.manual import sdpa_interception
 from seqweave.scope import Scope
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -64,7 +64,7 @@ class Frame:
     def _push(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inside, saved = self.enter(module, (args, kwargs))
         intercepts = inside.router is not None or inside.backend != "auto"
-        started = interception.start() if intercepts else None
+        started = sdpa_interception.start() if intercepts else None
         cell = _innermost.cell
         entry = _Entry(self._token, scope.state.scope, started, saved, cell.value)
         scope.assign(cell, "value", entry)
@@ -82,7 +82,7 @@ class Frame:
             self.exit(module, entry.saved)
             scope.assign(_innermost.cell, "value", entry.outer)
             scope.state.switch(entry.scope)
-            interception.stop(entry.started)
+            sdpa_interception.stop(entry.started)
 
 
 def may_attend(model: nn.Module) -> dict[str, nn.Module]:

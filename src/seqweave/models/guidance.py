@@ -26,9 +26,9 @@ from seqweave.layouts.layout import Layout
 from seqweave.models import generators, inputs, messages
 from seqweave.models.contexts import Contexts
 from seqweave.models.footprint import Footprint
+from seqweave.models.model_steps import Step, request
 from seqweave.models.opening import Opening
 from seqweave.models.route import ShardedRoute
-from seqweave.models.steps import Step, request
 from seqweave.nested import find, leaves, map_leaves, replace
 from seqweave.sharded import entrances, graph_pass
 from seqweave.sharded.pending import Pending

@@ -22,8 +22,8 @@ from seqweave.layouts.layout import Layout
 from seqweave.models import blocks as block_hints
 from seqweave.models import devices, generators, inputs, offloading, tiling
 from seqweave.models.block_frame import BlockFrame, LayoutHint
+from seqweave.models.model_steps import Step
 from seqweave.models.opening import Opening
-from seqweave.models.steps import Step
 from seqweave.nested import leaves, replace
 from seqweave.sharded import call, entrances, graph_pass
 from seqweave.sharded.averaging import by_running_ddp

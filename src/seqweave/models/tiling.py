@@ -33,6 +33,8 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def is_unhooked(module: nn.Module, apart_from_fsdp: bool = False) -> bool:
     """A hook may free the weights of its layer as soon as that has returned."""
+    if _torch.modules.has_global_hooks():
+        return False
     for each in module.modules():
         before, _, after, _ = _torch.modules.module_hooks(each)
         for hook in (*before.values(), *after.values()):

@@ -21,7 +21,7 @@ from torch.nn import functional
 from seqweave import _torch, optimizer_steps
 from seqweave.comm.host_channel import HostChannel
 from seqweave.errors import RankMismatchError
-from seqweave.models.survey import SWITCHES, Survey, shown
+from seqweave.models.inventory import SWITCHES, Inventory, shown
 from seqweave.ops.digests import noise
 from seqweave.sharded.other_groups import MESH_ADVICE
 from seqweave.sharded.tensor import Wrapper
@@ -40,7 +40,7 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.sample: Tensor | None = None  # of the changed tensors, still on their device
-        self._survey: Survey | None = None
+        self._inventory: Inventory | None = None
         self._stamps: list[Any] = []
         self._settings: list[Any] = []
         self._changed: set[str] = set()  # settings that the caller has changed
@@ -50,29 +50,31 @@ class Weights:
         self._steps = optimizer_steps.count
 
     def generators(self) -> list[Any]:
-        return self._survey.generators.read() if self._survey else []
+        return self._inventory.generators.read() if self._inventory else []
 
     def has_gradient_hooks(self) -> bool:
-        tensors = self._survey.tensors.read() if self._survey else self.model.parameters()
+        tensors = self._inventory.tensors.read() if self._inventory else self.model.parameters()
         return _torch.autograd.any_gradient_hooks(filter(_is_plain, tensors))
 
     def digest(self) -> int:
         """Of what has changed since the last call, apart from `sample`. This begins a call."""
         self.sample = None
-        if not self._survey or self._survey.read_structure() != self._survey.structure:
-            self._survey, self._agreed = Survey(self.model), False
-            self._settings, self._stamps = self._survey.read_settings(), []
+        if not self._inventory or self._inventory.read_structure() != self._inventory.structure:
+            self._inventory, self._agreed = Inventory(self.model), False
+            self._settings, self._stamps = self._inventory.read_settings(), []
         settings = self._changed_settings()
         self._changed.update(settings)
-        tensors = self._survey.tensors.read()
+        tensors = self._inventory.tensors.read()
         before, self._stamps = self._stamps, _stamps(tensors)
         changed = list(compress(range(len(before)), map(operator.ne, before, self._stamps)))
         if changed:  # an optimizer writes at every step, and offloading moves without writing
             written = [n for n in changed if before[n][1] != self._stamps[n][1]]
-            self._agreed &= self._trained or self._survey.saved.isdisjoint(written)
+            self._agreed &= self._trained or self._inventory.saved.isdisjoint(written)
             self._trained = False
         if self._steps != optimizer_steps.count and before:
-            trained = [n for n in self._survey.saved if getattr(tensors[n], "requires_grad", False)]
+            trained = [
+                n for n in self._inventory.saved if getattr(tensors[n], "requires_grad", False)
+            ]
             self._steps, changed = optimizer_steps.count, sorted({*changed, *trained})
         self._trained |= torch.is_grad_enabled()
         if not self._agreed:
@@ -82,16 +84,18 @@ class Weights:
         return 1 + zlib.crc32(repr((self._identity, changed, settings)).encode())
 
     def end_call(self) -> None:
-        if self._survey:
+        if self._inventory:
             self._own.update(self._changed_settings())
 
     def _changed_settings(self) -> dict[str, Any]:
-        assert self._survey
-        before, now = self._settings, self._survey.read_settings()
-        self._settings, count = now, len(self._survey.settings.keys)
+        assert self._inventory
+        before, now = self._settings, self._inventory.read_settings()
+        self._settings, count = now, len(self._inventory.settings.keys)
         if all(map(operator.is_, before[:count], now)) and before[count:] == now[count:]:
             return {}
-        found = zip(self._survey.setting_names(), map(shown, before), map(shown, now), strict=True)
+        found = zip(
+            self._inventory.setting_names(), map(shown, before), map(shown, now), strict=True
+        )
         return {name: new for name, old, new in found if old != new and name not in self._own}
 
     def _sample(self, tensors: list[Any]) -> Tensor:
@@ -122,19 +126,21 @@ class Weights:
         self._agreed, self._identity = True, zlib.crc32(texts[0].encode())
 
     def _summary(self) -> dict[str, Any]:
-        assert self._survey
-        tensors = dict(zip(self._survey.tensors.names, self._survey.tensors.read(), strict=True))
+        assert self._inventory
+        tensors = dict(
+            zip(self._inventory.tensors.names, self._inventory.tensors.read(), strict=True)
+        )
         whole = {name: each.data for name, each in tensors.items() if _is_whole(each)}
         sums = _joined([_sums(each) for each in whole.values()]).view(-1, 3).tolist()
-        names = self._survey.setting_names()
+        names = self._inventory.setting_names()
         settings = dict(zip(names, map(shown, self._settings), strict=True))
         counted = [
             name
             for name in settings
-            if name in self._survey.floats or name in self._changed or name.endswith(SWITCHES)
+            if name in self._inventory.floats or name in self._changed or name.endswith(SWITCHES)
         ]
         return {
-            "parts": self._survey.inventory,
+            "parts": self._inventory.names,
             "tensors": dict(zip(whole, sums, strict=True)),
             "settings": {name: each for name, each in settings.items() if name not in self._own},
             "counted": counted,

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from seqweave import _torch
 from seqweave.nested import find
-from seqweave.ops import tiles
-from seqweave.ops.tiles import Program, Step, Value
+from seqweave.ops import token_tiles
+from seqweave.ops.token_tiles import Operation, Program, Value
 from seqweave.sharded import aliases, call, gradients
 from seqweave.sharded.rulebook import Function, writes_first
 from seqweave.sharded.sharding import Sharding
@@ -69,7 +69,7 @@ class Input:
 
 @dataclass(eq=False)
 class Node:
-    step: Step  # whose operands are nodes, inputs and constants
+    step: Operation  # whose operands are nodes, inputs and constants
     features: int
 
 
@@ -146,7 +146,7 @@ class Deferred(Wrapper):
         program, inputs = self.program(is_late=is_late)
         if self.origin.is_head or len(program.steps) == 1:
             return program(*inputs)
-        rows = tiles.in_tiles(program, plain_inputs(program, inputs), self.example.detach())
+        rows = token_tiles.in_tiles(program, plain_inputs(program, inputs), self.example.detach())
         lead: Any = inputs[0]
         return from_local(rows.view(*lead.local.shape[:-1], rows.size(-1)), lead.sharding)
 
@@ -234,7 +234,7 @@ def _visit(found: dict[Term, None], term: Term) -> Term:
     return term
 
 
-def with_operands(step: Step, change: Callable[[Any], Any]) -> Step:
+def with_operands(step: Operation, change: Callable[[Any], Any]) -> Operation:
     def own(operand: Any) -> Any:
         return change(operand) if isinstance(operand, (Node, Input, Value)) else operand
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from seqweave import _torch
 from seqweave.nested import find, replace
-from seqweave.ops import tiles
-from seqweave.ops.tiles import Step
+from seqweave.ops import token_tiles
+from seqweave.ops.token_tiles import Operation
 from seqweave.sharded import aliases, gradients
 from seqweave.sharded.averaging import is_unsharded_by_fsdp
 from seqweave.sharded.deferred import (
@@ -80,7 +80,7 @@ def _noted(lead: Deferred, function: Function, args: Any, kwargs: dict[str, Any]
     device = lead.example.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     named = tuple([(name, term_of(each)) for name, each in kwargs.items()])
-    step = Step(function, tuple(map(term_of, args)), named, autocast)
+    step = Operation(function, tuple(map(term_of, args)), named, autocast)
     with torch.no_grad():
         example = with_operands(step, examples.__getitem__)(device, lambda each: each)
     if example.ndim != 2 or example.device != lead.device or not example.is_floating_point():
@@ -301,18 +301,18 @@ def cross_entropy(
         "reduction": "none",
     }
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    step = Step(function, operands, tuple(options.items()), autocast)
+    step = Operation(function, operands, tuple(options.items()), autocast)
     with torch.no_grad():
         like = function(lead.example, own[:0], weight, **options)
     program, inputs = lead.program(Node(step, 1))
     inputs = plain_inputs(program, inputs)
     if reduction == "none":
-        return from_local(tiles.in_tiles(program, inputs, like), sharding)
+        return from_local(token_tiles.in_tiles(program, inputs, like), sharding)
     if torch.float16 in [*[x.dtype for x in inputs], *[x.autocast for x in program.steps]]:
         # Its gradients must wait for the loss's scale.
-        total = tiles.in_tiles(program, inputs, like).sum(dtype=torch.float32)
+        total = token_tiles.in_tiles(program, inputs, like).sum(dtype=torch.float32)
     else:
-        total = tiles.sum_in_tiles(program, inputs)
+        total = token_tiles.sum_in_tiles(program, inputs)
     counts = losses.counted(own, weight, ignore_index)
     total = torch.where(counts.any(), total, total.detach())  # or a mean of nothing gives 0 * inf
     loss = losses.reduced(total, counts, sharding, reduction).to(like.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 from seqweave.encoding import target_of
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
-from seqweave.ops.tiles import program_named
+from seqweave.ops.token_tiles import program_named
 from seqweave.sharded.aliases import Gathered
 from seqweave.sharded.deferred import Deferred, Input, Node, Origin, with_operands
 from seqweave.sharded.lazy import Contents, Lazy

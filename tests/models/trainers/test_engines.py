@@ -34,6 +34,7 @@ def with_tensor_ranks(enable, folder):
 
 
 def test_tensor_parallelism(pool):
+    pool.stop()  # DTensor's caches would give it the groups of an earlier test's equal mesh
     assert_same_run(pool, 1, with_tensor_ranks)
 
 

@@ -15,8 +15,8 @@ from seqweave.context import ContextParallel
 from seqweave.encoding import freeze
 from seqweave.integrations.diffusers import spatial
 from seqweave.models import generators, inputs, messages
+from seqweave.models.model_steps import Step, request
 from seqweave.models.route import UNDO, contexts_in, route_of
-from seqweave.models.steps import Step, request
 from seqweave.nested import leaves
 
 _DENOISERS = "transformer", "unet", "controlnet"  # parts of their names

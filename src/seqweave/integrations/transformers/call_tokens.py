@@ -12,7 +12,7 @@ from seqweave.integrations.transformers import static_cache
 from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.mask_functions import both, documents
 from seqweave.layouts.layout import Layout
-from seqweave.layouts.samples import samples_balance
+from seqweave.layouts.whole_samples import samples_balance
 from seqweave.masks.mask import Causal, KeyPadding, Mask, SlidingWindow
 from seqweave.models.route import ShardedRoute
 from seqweave.sharded import call, entrances

@@ -16,7 +16,7 @@ from seqweave import _torch, hooks
 from seqweave.integrations.transformers.stock import is_stock
 from seqweave.markers import marker
 from seqweave.nested import find
-from seqweave.ops.tiles import Program, Step, Value, in_tiles
+from seqweave.ops.token_tiles import Operation, Program, Value, in_tiles
 from seqweave.sharded import opaque
 from seqweave.sharded.rulebook import Function
 from seqweave.sharded.tensor import Wrapper
@@ -70,7 +70,7 @@ def _in_tiles(module: nn.Module, forward: Function, *rows: Tensor) -> Tensor:
 
     inputs, width, device = [*rows, *weights.values()], first.size(1), first.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    step = Step(of_tile, tuple(map(Value, range(len(inputs)))), (), autocast)
+    step = Operation(of_tile, tuple(map(Value, range(len(inputs)))), (), autocast)
     return in_tiles(
         Program((step,), len(rows), width, 2 * width, width // 8), inputs, first.detach()
     )

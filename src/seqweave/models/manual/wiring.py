@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seqweave import _torch, scope
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
-from seqweave.models import inputs, steps
+from seqweave.models import inputs, model_steps
 from seqweave.models.frames import CallArguments, Frame, may_attend
 from seqweave.models.manual import checkpoints
 from seqweave.models.manual.forward_pass import ForwardPass
@@ -37,7 +37,7 @@ class Wiring:
         for path, module in may_attend(model).items():
             frame = _ModuleFrame(path, self) if path else _ModelFrame(self, model)
             frame.attach(module, undo)
-        steps.keep_in_step(model, self.cp, undo)
+        model_steps.keep_in_step(model, self.cp, undo)
 
     def begin(self, model: nn.Module, arguments: dict[str, Any]) -> ForwardPass:
         return ForwardPass(self.cp, self.layout)

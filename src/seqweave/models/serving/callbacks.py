@@ -63,7 +63,7 @@ class Callback:
         )
 
 
-class Effects:
+class CallbackEffects:
     """What a callback may change: its arguments, and the pipeline and its scheduler."""
 
     def __init__(self, target: Any, args: Any, kwargs: Any) -> None:

@@ -19,10 +19,10 @@ from seqweave.errors import CommunicationError, RankMismatchError
 from seqweave.integrations.diffusers import pipelines
 from seqweave.models import messages
 from seqweave.models.generators import Generators
+from seqweave.models.model_steps import request
 from seqweave.models.route import contexts_in
-from seqweave.models.serving.callbacks import Callback, Effects, Outline
+from seqweave.models.serving.callbacks import Callback, CallbackEffects, Outline
 from seqweave.models.serving.stand_in import Path, StandIn, path_of, resolve
-from seqweave.models.steps import request
 from seqweave.nested import leaves, map_leaves
 from seqweave.sharded.redistribute import full_tensors
 
@@ -154,7 +154,7 @@ class _Server:
     ) -> Any:
         """Call a callback's method, or with no `args` read its attribute."""
         args, kwargs = full_tensors((args, kwargs))
-        effects = Effects(self.target, args, kwargs)
+        effects = CallbackEffects(self.target, args, kwargs)
         self.group.agree({"operation": "a callback", "callback": (number, name)}, None, [0])
         try:
             if self.group.rank:
@@ -167,7 +167,9 @@ class _Server:
         Generators(given).adopt_first(self.group)
         return result
 
-    def _tell(self, effects: Effects, callback: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _tell(
+        self, effects: CallbackEffects, callback: Any, name: str, args: Any, kwargs: Any
+    ) -> Any:
         def name_of(value: Any) -> Any:
             path = effects.name_of(value)
             return self._name_of(value) if path is None else ("argument", path)
@@ -186,7 +188,7 @@ class _Server:
         self.announcer.send(message)
         return result
 
-    def _hear(self, effects: Effects) -> Any:
+    def _hear(self, effects: CallbackEffects) -> Any:
         def named(name: Any) -> Any:
             return effects.known[name[1]] if name[0] == "argument" else self._named([], name)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from seqweave import _torch
 from seqweave.backends.protocol import at_least_float32
 from seqweave.ops import cuda_graphs
-from seqweave.ops.attention import call, packed
+from seqweave.ops.attention import one_direction, packed
 from seqweave.ops.attention.arguments import Arguments
-from seqweave.ops.attention.plans import are_structured
+from seqweave.ops.attention.call_plans import are_structured
 from seqweave.ops.effects import define_communicating, mark_communicating
 from seqweave.ops.tangents import tangent_error
 
@@ -39,7 +39,7 @@ def run(arguments: Arguments) -> tuple[Tensor, Any]:
         return results[0], results[1] if arguments.return_lse else None
     if arguments.gradients:
         return _Attention.apply(*arguments[:_DIFFERENTIABLE], arguments)
-    return _directly(call.attend, arguments)[:2]
+    return _directly(one_direction.attend, arguments)[:2]
 
 
 def _can_be_captured(arguments: Arguments) -> bool:
@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
     @_torch.compiler.never_compiled
     def forward(ctx: Any, *tensors_and_arguments: Any) -> tuple[Tensor, Tensor]:
         arguments = tensors_and_arguments[-1]
-        results = _directly(call.forward, arguments)
+        results = _directly(one_direction.forward, arguments)
         _save(ctx, arguments, results)
         return results[:2]
 
@@ -89,8 +89,8 @@ class _Attention(torch.autograd.Function):
     schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor[])",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-def attention_op(*arguments: Any) -> call.Results:
-    return call.forward(Arguments(*arguments))
+def attention_op(*arguments: Any) -> one_direction.Results:
+    return one_direction.forward(Arguments(*arguments))
 
 
 @torch.library.custom_op(
@@ -102,11 +102,11 @@ def attention_op(*arguments: Any) -> call.Results:
 def _backward_op(
     grad_out: Tensor, saved: list[Tensor], number: Tensor, *arguments: Any
 ) -> list[Tensor]:
-    return call.backward(Arguments(*arguments), grad_out, saved, number)
+    return one_direction.backward(Arguments(*arguments), grad_out, saved, number)
 
 
 @attention_op.register_fake
-def _fake(*flat: Any) -> call.Results:
+def _fake(*flat: Any) -> one_direction.Results:
     arguments = Arguments(*flat)
     query, _, value = arguments.shards
     number = torch.empty(1, dtype=torch.int64, device="cpu")
@@ -126,12 +126,12 @@ def _(grad_out: Tensor, saved: list[Tensor], number: Tensor, *arguments: Any) ->
 
 def _infer(*flat: Any) -> list[Tensor]:
     arguments = packed.unpack(*flat)
-    out, lse, _ = _directly(call.attend, arguments)
+    out, lse, _ = _directly(one_direction.attend, arguments)
     if (calls := cuda_graphs.first_run.calls) is not None:
-        calls[call.group_of(arguments)].append(call.terms_of(arguments))
+        calls[one_direction.group_of(arguments)].append(one_direction.terms_of(arguments))
     if not arguments.return_lse:
         return [out]
-    return [out, call.unset_lse(out) if lse is None else lse]
+    return [out, one_direction.unset_lse(out) if lse is None else lse]
 
 
 def _fake_inference(*flat: Any) -> list[Tensor]:
@@ -154,7 +154,7 @@ def arguments_of(*flat: Any) -> Arguments:
     return Arguments(*flat) if len(flat) == len(Arguments._fields) else packed.unpack(*flat)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: call.Results) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: one_direction.Results) -> None:
     out, lse, number, kept = output
     ctx.mark_non_differentiable(lse, *kept)
     ctx.set_materialize_grads(False)
@@ -213,7 +213,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Any, ...]:
     ):
         grads = iter(_backward_op(grad_out, saved, ctx.number, *arguments))
     else:
-        grads = iter(_directly(call.backward, arguments, grad_out, saved, ctx.number))
+        grads = iter(_directly(one_direction.backward, arguments, grad_out, saved, ctx.number))
     return (
         *(None if tensor is None else next(grads) for tensor in tensors),
         *([None] * len(each) if isinstance(each, list) else None for each in ctx.settings),

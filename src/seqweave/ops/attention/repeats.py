@@ -12,9 +12,9 @@ from seqweave import _torch
 from seqweave.comm.cp_group import CPGroup
 from seqweave.encoding import freeze
 from seqweave.masks.mask import Mask
-from seqweave.ops.attention import call
+from seqweave.ops.attention import one_direction
 from seqweave.ops.attention.arguments import Arguments
-from seqweave.ops.attention.plans import are_structured, global_settings, plan_of
+from seqweave.ops.attention.call_plans import are_structured, global_settings, plan_of
 
 _KEPT = 32  # signatures
 _PLAIN = frozenset((type(None), bool, int, float, str))
@@ -63,7 +63,7 @@ def run(
     if plan is None or not plan.is_current() or not plan.replay.is_usable(group.transport):
         return None
     with _torch.dispatch.without_function_modes(), _torch.dispatch.below_autograd():
-        return call.replay(plan, group, layer, *tensors)
+        return one_direction.replay(plan, group, layer, *tensors)
 
 
 @_torch.compiler.never_compiled

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqweave import _torch
 from seqweave.sharded import aliases
 from seqweave.sharded.dispatch import gather_first
 from seqweave.sharded.other_groups import check_sum, holds_same_tokens
@@ -76,7 +76,7 @@ def wait(function: Function, tensor: Sharded) -> Tensor:
 @decomposition("_c10d_functional:_wrap_tensor_autograd")
 def wait_now(function: Function, tensor: Sharded) -> Tensor:
     """It would wait at the first use, which the rules come before."""
-    return torch.ops._c10d_functional.wait_tensor(tensor)
+    return _torch.distributed.wait_tensor(tensor)
 
 
 @decomposition("torch:_AllReduce")

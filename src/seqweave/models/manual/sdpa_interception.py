@@ -16,8 +16,8 @@ from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.models.manual import checkpoints
 from seqweave.models.manual.forward_pass import ForwardPass, check_layout
-from seqweave.models.manual.multi_head import multi_head_attention
-from seqweave.models.steps import Step
+from seqweave.models.manual.multi_head_modules import multi_head_attention
+from seqweave.models.model_steps import Step
 from seqweave.ops.refusal import refuse_local
 from seqweave.sdpa_call import sharded_sdpa
 

@@ -26,7 +26,7 @@ class Value(NamedTuple):
     number: int
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     function: Callable[..., Tensor]
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
@@ -47,7 +47,7 @@ _NOTHING = contextlib.nullcontext()
 class Program:
     """Its first `rows` inputs, and its result, have a row for each token."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     rows: int
     width: int  # the model's
     widest: int  # of its values
@@ -89,7 +89,7 @@ class Program:
         for at, step in enumerate(self.steps):
             if step.function is functional.linear and (at in idle or step.args[1].number in totals):
                 total = totals.get(step.args[1].number, [])
-                step = step._replace(function=partial(_Linear.apply, total, at in idle))
+                step = step._replace(function=partial(_TileLinear.apply, total, at in idle))
             values.append(step(device, lambda x: values[x.number] if type(x) is Value else x))
             for number in [n for n, last in self._last_reads.items() if last == at]:
                 values[number] = None
@@ -104,7 +104,7 @@ class Program:
             yield own, [*[each[own] for each in inputs[: self.rows]], *inputs[self.rows :]]
 
 
-class _Linear(torch.autograd.Function):
+class _TileLinear(torch.autograd.Function):
     """Autograd would make one more gradient of the weight's whole size for each tile."""
 
     @staticmethod

@@ -17,8 +17,8 @@ from seqweave.comm.transport import TensorSpec, Transport
 from seqweave.encoding import target_of
 from seqweave.ops.attention import executor, room
 from seqweave.ops.attention.arguments import Arguments
+from seqweave.ops.attention.call_plans import Plan, choose, plan_of
 from seqweave.ops.attention.mask_rows import fetch_rows
-from seqweave.ops.attention.plans import Plan, choose, plan_of
 from seqweave.ops.attention.replay import Replay
 from seqweave.schedule.planner import make_schedule
 from seqweave.schedule.stages import AttentionSpec, Schedule

@@ -46,11 +46,11 @@ class Slots:
         return list(map(dict.get, self.owners, self.keys))
 
 
-class Survey:
+class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self.parts, self.tensors, self.settings, self.lists = Slots(), Slots(), Slots(), Slots()
         self.generators = Slots()
-        self.inventory: list[str] = []  # its modules and parameters
+        self.names: list[str] = []  # its modules and parameters
         self.saved: set[int] = set()  # the places of the parameters among the tensors
         self.floats: set[str] = set()  # the names of the settings that hold one
         self._containers: list[dict[Any, Any]] = []
@@ -60,7 +60,7 @@ class Survey:
         self.structure = self.read_structure()
 
     def read_structure(self) -> tuple[int, list[int]]:
-        """If this changes, the survey is out of date."""
+        """If this changes, the inventory is out of date."""
         return sum(map(len, self._containers)), list(map(id, self.parts.read()))
 
     def read_settings(self) -> list[Any]:
@@ -74,12 +74,12 @@ class Survey:
         parameters = _torch.modules.own_parameters(module)
         buffers = _torch.modules.own_buffers(module)
         self._containers += children, parameters, buffers
-        self.inventory.append(f"{path or 'the model'} ({type(module).__name__})")
+        self.names.append(f"{path or 'the model'} ({type(module).__name__})")
         for name in children:
             self.parts.add(path, children, name)
         for name in parameters:
             self.saved.add(len(self.tensors.names))
-            self.inventory.append(self.tensors.add(path, parameters, name))
+            self.names.append(self.tensors.add(path, parameters, name))
         for name in buffers:
             self.tensors.add(path, buffers, name)
         for name in vars(module):

@@ -25,9 +25,15 @@ test-slow: .venv/libraries
 oldest := torch==2.11.0 transformers==5.17.0 diffusers==0.40.0
 newest := torch transformers diffusers
 
+# The other tests use names that only some versions of torch or transformers have.
+ANY_VERSION := $(addprefix tests/,ops/test_shapes.py ops/test_compile.py sharded/test_route.py \
+	sharded/test_rules.py sharded/test_gradients.py models/test_diffusers.py \
+	models/transformers/test_versions.py)
+NEWER := pan2 or minimax_image or every_class  # than the oldest diffusers
+
 test-versions: .venv-oldest/ready .venv-newest/ready
-	.venv-oldest/bin/pytest -q -m "not slow" $(ARGS)
-	.venv-newest/bin/pytest -q -m "not slow" $(ARGS)
+	.venv-oldest/bin/pytest -q -m "not slow" -k "not ($(NEWER))" $(or $(ARGS),$(ANY_VERSION))
+	.venv-newest/bin/pytest -q -m "not slow" $(or $(ARGS),$(ANY_VERSION))
 
 .venv-%/ready: pyproject.toml $(READY)
 	$(BIN)/pip install --quiet uv

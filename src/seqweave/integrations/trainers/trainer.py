@@ -54,7 +54,6 @@ def install(
         **dict.fromkeys(_LOADERS, inside(partial(_as_replica, args, replicas))),
         **dict.fromkeys(_FSDP_CHECKPOINTS, inside(grouped.each_rank)),
         **dict.fromkeys(_DRAWING, partial(_drawing_alike, replicas)),
-        get_resumed_dataloader=grouped.skip_first_batches,
         _prepare_for_training=partial(_prepare_for_training, trainer),
         store_flos=partial(_store_flos, trainer, replicas),
         _save_rng_state=partial(_save_rng_state, args, replicas),
@@ -62,6 +61,8 @@ def install(
         get_tp_size=lambda _: 1,  # those ranks are part of one replica now
         hyperparameter_search=refusals.refuse_search,
     )
+    if hasattr(trainer, "get_resumed_dataloader"):  # or a dispatcher raises when it is resumed
+        wrap(trainer, undo, get_resumed_dataloader=grouped.skip_first_batches)
     wrap(trainer.callback_handler, undo, call_event=inside(partial(_gathering, replicas)))
     if replicas.size > 1:
         world_calls.refuse(trainer, undo)

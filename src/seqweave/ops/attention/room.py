@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,9 @@ def room_for(
         return 0
     if any("replicated" in each.spec for each in layouts) or any(t.dim() != 4 for t in shards):
         return 0
-    queries, keys = (reduce(torch.sym_max, each.sizes) for each in layouts)
+    # The tracer makes `max` symbolic by itself, and torch 2.11's cannot take `sym_max` of ints.
+    larger: Any = max if torch.compiler.is_dynamo_compiling() else torch.sym_max
+    queries, keys = (reduce(larger, each.sizes) for each in layouts)
     heads, kv_heads = ((each.size(2) + degree - 1) // degree * degree for each in (query, key))
     pair = (key.size(3) + value.size(3)) * query.dtype.itemsize  # Q and O, or K and V
     lse = max(query.dtype.itemsize, 4)

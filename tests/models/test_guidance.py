@@ -130,7 +130,7 @@ def test_steps_without_guidance_and_an_error_in_one_half():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("build", [guided_wan, sd3])
+@pytest.mark.parametrize("build", [guided_wan, pytest.param(sd3, marks=pytest.mark.slow)])
 def test_a_compiled_denoiser(build):
     pipeline, call = build()
     expected, graphs = render(pipeline, call), []

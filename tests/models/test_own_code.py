@@ -42,7 +42,9 @@ def busiest(cp, call):
     return pairs.max() / pairs.float().mean()
 
 
-@pytest.mark.parametrize("compiled", ["no", "whole", "blocks"])
+@pytest.mark.parametrize(
+    "compiled", ["no", pytest.param("whole", marks=pytest.mark.slow), "blocks"]
+)
 def test_a_causal_model_is_balanced_from_its_second_call(compiled):
     cp, ids = sw.ContextParallel(RING), tokens(128, 1)
     model, alone = twins(cp=cp, sharded_outputs=True)
@@ -146,7 +148,9 @@ def test_calls_of_flash_attn_become_ours(name):
     assert record.kernel_calls
 
 
-@pytest.mark.parametrize("name", ["window and softcap", "packed documents"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("window and softcap", marks=pytest.mark.slow), "packed documents"]
+)
 def test_calls_of_flash_attn_compile(name):
     flash = stand_in()
     with mock.patch.dict(sys.modules, flash_attn=flash):

@@ -98,7 +98,9 @@ class Unruly(nn.Module):
         return self.down(before * nn.functional.silu(first)) + second.mean(1, keepdim=True)
 
 
-@pytest.mark.parametrize("then", ["nothing", "fsdp", "compile"])
+@pytest.mark.parametrize(
+    "then", ["nothing", "fsdp", pytest.param("compile", marks=pytest.mark.slow)]
+)
 def test_any_part_is_right(then):
     alone, ids = GPT(), tokens(50, 1)
     alone.blocks[1].mlp = Unruly()

@@ -91,7 +91,7 @@ PLACES = {
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("cfg_degree", [1, 2])
+@pytest.mark.parametrize("cfg_degree", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_any_error_raises_on_the_first_rank_and_the_next_request_is_right(cfg_degree):
     pipeline, alone, call = served(
         guided_wan, sw.ContextParallel(timeout=60), cfg_degree=cfg_degree

@@ -102,7 +102,7 @@ def test_ddp_that_looks_for_unused_parameters():
     )
 
 
-@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiled(broken):
     def compiled(model):
         if broken:

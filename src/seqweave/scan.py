@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from seqweave import scope
+from seqweave.backends.hardware import autocast_dtype
 from seqweave.context import ContextParallel
 from seqweave.halo import fetch_index
 from seqweave.layouts.layout import Layout
@@ -118,7 +119,7 @@ def scan(
         log_decay = None if log_decay is None else _moved(log_decay.detach(), cp, given, layout)
 
     device = tokens[0].device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    autocast = autocast_dtype(device)
     if torch.compiler.is_compiling():
         recurrence_key = register_while_compiling(kernel, tuple(wholes), autocast, options)
     else:

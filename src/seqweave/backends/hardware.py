@@ -51,3 +51,8 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """None where autocast is off."""
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -32,6 +32,10 @@ class Operation(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...]
     autocast: torch.dtype | None
 
+    def reads(self) -> list[int]:
+        """The numbers of its operands that are values."""
+        return [x.number for x in (*self.args, *dict(self.kwargs).values()) if type(x) is Value]
+
     def __call__(self, device: str, value_of: Callable[[Any], Any]) -> Tensor:
         enabled = self.autocast is not None
         changes = enabled or torch.is_autocast_enabled(device)
@@ -62,16 +66,13 @@ class Program:
 
     @cached_property
     def _last_reads(self) -> dict[int, int]:
-        operands = [(*step.args, *dict(step.kwargs).values()) for step in self.steps]
-        return {x.number: at for at, own in enumerate(operands) for x in own if type(x) is Value}
+        return {number: at for at, step in enumerate(self.steps) for number in step.reads()}
 
     def idle_products(self, needs: Sequence[bool]) -> set[int]:
         """The linear layers, such as an MLP's last, whose results no gradient depends on."""
         read, idle = set[int](), set[int]()
         for at, step in reversed(list(enumerate(self.steps))):
-            operands = [
-                x.number for x in (*step.args, *dict(step.kwargs).values()) if type(x) is Value
-            ]
+            operands = step.reads()
             name, is_read = getattr(step.function, "__name__", ""), len(needs) + at in read
             if step.function is functional.linear and not is_read:
                 idle.add(at)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqweave import _torch
+from seqweave.backends.hardware import autocast_dtype
 from seqweave.nested import find, replace
 from seqweave.ops import token_tiles
 from seqweave.ops.token_tiles import Operation
@@ -78,7 +79,7 @@ def _noted(lead: Deferred, function: Function, args: Any, kwargs: dict[str, Any]
         return term
 
     device = lead.example.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    autocast = autocast_dtype(device)
     named = tuple([(name, term_of(each)) for name, each in kwargs.items()])
     step = Operation(function, tuple(map(term_of, args)), named, autocast)
     with torch.no_grad():
@@ -300,7 +301,7 @@ def cross_entropy(
         "label_smoothing": label_smoothing,
         "reduction": "none",
     }
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    autocast = autocast_dtype(device)
     step = Operation(function, operands, tuple(options.items()), autocast)
     with torch.no_grad():
         like = function(lead.example, own[:0], weight, **options)

@@ -22,6 +22,7 @@ from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import (
     Sharded,
     Spec,
+    data_of,
     dry_run,
     from_local,
     memory_order,
@@ -211,8 +212,7 @@ def signature(values: Any, key: list[Any]) -> Any:
     for each in values:
         kind = type(each)
         if kind is Sharded:
-            data = each.local if type(each.local) is not Sharded else each.local.local
-            if aliases.links and id(data.untyped_storage()) in aliases.links:
+            if aliases.links and id(data_of(each).untyped_storage()) in aliases.links:
                 return False
             key.append(each.spec)
             lead = each

@@ -68,11 +68,14 @@ def _attention_forward(function: Any, name: str, /, *args: Any, **options: Any) 
     if len(args) == 5 and _may_be_sharded(*args[1:4]):
         out = _fused(function, name, *args, options)
         if out is not None:
-            is_eager = not (function is _SDPA or function is _FLASH or function is _FLEX)
-            return out, _weights(function, *args, options) if is_eager else None
+            return out, _weights(function, *args, options) if _is_eager(function) else None
     if function is flex_attention_forward and not torch.compiler.is_dynamo_compiling():
         args = tuple(each.contents.value if isinstance(each, Lazy) else each for each in args)
     return function(*args, **options)
+
+
+def _is_eager(function: Any) -> bool:
+    return not (function is _SDPA or function is _FLASH or function is _FLEX)
 
 
 def _may_be_sharded(*tensors: Tensor) -> bool:
@@ -177,8 +180,7 @@ def _with_bias(
     options: dict[str, Any],
 ) -> Tensor | None:
     """T5's eager function. The others reach SDPA, whose rule takes a bias by rows."""
-    is_eager = function is not _SDPA and function is not _FLASH and function is not _FLEX
-    if not is_eager or "position_bias" not in (eager_options(function) or ()):
+    if not _is_eager(function) or "position_bias" not in (eager_options(function) or ()):
         return None
     if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
         return None

@@ -7,12 +7,12 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from transformers.integrations import moe
 
 from seqweave import _torch, hooks
+from seqweave.backends.hardware import autocast_dtype
 from seqweave.integrations.transformers.stock import is_stock
 from seqweave.markers import marker
 from seqweave.nested import find
@@ -69,7 +69,7 @@ def _in_tiles(module: nn.Module, forward: Function, *rows: Tensor) -> Tensor:
             return forward(*inputs[: len(rows)])
 
     inputs, width, device = [*rows, *weights.values()], first.size(1), first.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    autocast = autocast_dtype(device)
     step = Operation(of_tile, tuple(map(Value, range(len(inputs)))), (), autocast)
     return in_tiles(
         Program((step,), len(rows), width, 2 * width, width // 8), inputs, first.detach()

@@ -98,6 +98,11 @@ def inherit_sources(new: fx.GraphModule, old: fx.GraphModule) -> None:
             setattr(new, name, getattr(old, name))
 
 
+def trace(module: fx.GraphModule, inputs: list[Any]) -> None:
+    """Run a graph on fake tensors, just as a backend that is built on AOTAutograd does."""
+    private("torch._dynamo:lookup_backend")("aot_eager")(module, inputs)
+
+
 def as_compiling() -> contextlib.AbstractContextManager[Any]:
     """Make `is_compiling()` true, as it is not when the "eager" backend runs a graph."""
     return private("torch.compiler:_compile_session_context", _with_compiling_flag)()

@@ -12,7 +12,8 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from operator import getitem
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -172,6 +173,10 @@ class _Boundary:
         ]
 
 
+class _Counted(BaseException):
+    """Ends a trace that has shown the number of outputs. It is no error, to be caught or logged."""
+
+
 class _Partition:
     """One graph of the tracer's, as a function of this rank's tensors."""
 
@@ -199,10 +204,29 @@ class _Partition:
         self.splits_samples = all(each.splits_samples for each in self.ranks)
 
     def compile(self, backend: Callable[..., Any]) -> Callable[..., Any]:
-        def on_shards(*leaves: Any) -> tuple[Any, ...]:
-            return self._on_shards(leaves)
-
         leaves, self.inputs.leaves = [*self.inputs.leaves, *self._handles()], []
+        count = self._count_outputs(leaves)
+
+        def on_shards(*leaves: Any) -> tuple[Any, ...]:
+            outputs = self._on_shards(leaves)
+            return *outputs, *[None] * (count - len(outputs))  # a real run has no symbols
+
+        return functools.partial(self._run, backend(self._module(on_shards, leaves, count), leaves))
+
+    def _count_outputs(self, leaves: list[Any]) -> int:
+        """A graph lists its outputs, but only a trace shows which results are sharded, and how."""
+
+        def count(*leaves: Any) -> NoReturn:
+            raise _Counted(len(self._on_shards(leaves)))
+
+        try:
+            _torch.compiler.trace(self._module(count, leaves, 0), leaves)
+        except _Counted as counted:
+            return counted.args[0]
+        raise AssertionError("the trace left out the graph's only node")
+
+    def _module(self, function: Callable[..., Any], leaves: list[Any], count: int) -> fx.GraphModule:
+        """The graph that calls `function`, and returns its `count` results."""
         graph, nodes = fx.Graph(), []
         for index, leaf in enumerate(leaves):
             is_own = index < len(self.inputs.reads) and self.inputs.reads[index][2] == 0
@@ -210,10 +234,11 @@ class _Partition:
             nodes.append(graph.placeholder(f"input_{index}"))
             example = leaf if original is None else _torch.compiler.fake(original)
             _torch.compiler.describe_input(nodes[-1], example, original)
-        graph.output(graph.call_function(_torch.compiler.never_compiled(on_shards), tuple(nodes)))
+        results = graph.call_function(_torch.compiler.never_compiled(function), tuple(nodes))
+        graph.output(tuple(graph.call_function(getitem, (results, n)) for n in range(count)))
         module = fx.GraphModule(nn.Module(), graph)
         _torch.compiler.inherit_sources(module, self.graph)
-        return functools.partial(self._run, backend(module, leaves))
+        return module
 
     def _handles(self) -> list[Tensor]:
         return [each.cp._handle for each in self.ranks]

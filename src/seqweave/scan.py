@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from seqweave import scope
+from seqweave import call, scope
 from seqweave.backends.hardware import autocast_dtype
 from seqweave.context import ContextParallel
 from seqweave.halo import fetch_index
 from seqweave.layouts.layout import Layout
+from seqweave.markers import marker
 from seqweave.ops.scan.custom_ops import scan_op
-from seqweave.ops.scan.recurrence import Recurrence, register_while_compiling
+from seqweave.ops.scan.recurrence import Recurrence, recurrence_of, register_while_compiling
 from seqweave.ops.scan.segments import most_runs
 from seqweave.ops.tangents import tangent_error
 
@@ -98,6 +99,12 @@ def scan(
     if cp is None:
         if layout is not None and getattr(layout, "ranks", None) != 1:
             raise ValueError(f"a scan of shards under {layout!r} needs cp=")
+        # The tracer cannot tell whether a model's tensors are sharded. One token never is.
+        is_traced = torch.compiler.is_dynamo_compiling() and call.current.cell.value.is_parallel
+        if is_traced and query.size(1) > 1 and not any(map(torch.is_tensor, options.values())):
+            known = register_while_compiling(kernel, tuple(wholes), None, options)
+            extras = initial_state, bool(output_final_state), cu_seqlens, log_decay
+            return _in_graph(known, tokens, list(wholes.values()), *extras)
         packing = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
         states = {"initial_state": initial_state, "output_final_state": output_final_state}
         return kernel(*tokens, **states, **packing, **wholes, **options)
@@ -145,6 +152,38 @@ def scan(
     if layout is not given:
         out = _moved(out, cp, layout, given)
     return out, final if output_final_state else None
+
+
+def _shapes(known: int, tokens: list[Tensor], *others: Any) -> tuple[Tensor, Tensor | None]:
+    key, value = tokens[1:3]
+    output_final_state, cu_seqlens = others[2:4]
+    count = value.size(0) if cu_seqlens is None else cu_seqlens.size(0) - 1
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    final = value.new_empty(count, value.size(2), key.size(3), value.size(3), dtype=dtype)
+    return value.new_empty(value.shape), final if output_final_state else None
+
+
+@marker(_shapes)
+def _in_graph(
+    known: int,
+    tokens: list[Tensor],
+    parameters: list[Tensor],
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    log_decay: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    recurrence = recurrence_of(known)
+    return scan(
+        recurrence.kernel,
+        *tokens,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        log_decay=log_decay,
+        parameters=dict(zip(recurrence.parameter_names, parameters, strict=True)),
+        **recurrence.options,
+    )
 
 
 def _moved(shard: Tensor, cp: ContextParallel, source: Layout, target: Layout) -> Tensor:

@@ -2,19 +2,30 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import seqweave as sw
-from tests.models.transformers.models import assert_same_step, packed
+from tests.models.transformers.models import assert_same_step, packed, tiny, tokens
 from tests.sweep import diffusion as sweep
 from tests.zoo import small_language_models
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.ranks(2),
-    pytest.mark.parametrize("compiled", ["whole", "blocks"]),
-]
+pytestmark = pytest.mark.ranks(2)
+in_both_ways = pytest.mark.parametrize("compiled", ["whole", "blocks"])
 
 
+def test_one_block_that_fills_a_cache():
+    torch.compiler.reset()
+    alone, parallel = (tiny(num_hidden_layers=1) for _ in "12")
+    sw.enable_parallelism(parallel)
+    parallel.model.layers[0].compile(fullgraph=True)
+    ids = tokens(23)
+    with torch.no_grad():
+        found, expected = (each(ids).logits for each in (parallel, alone))
+    assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@in_both_ways
 @pytest.mark.parametrize(
     "name",
     [
@@ -29,6 +40,8 @@ def test_a_diffusion_transformer(name, compiled):
     assert result.verdict.startswith("matches") and not result.gathers, result
 
 
+@pytest.mark.slow
+@in_both_ways
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Gemma4ForCausalLM"])
 def test_a_language_model(name, compiled):
     torch.compiler.reset()

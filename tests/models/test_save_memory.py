@@ -35,7 +35,7 @@ def triplets(alone, cp):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "phi3", "mixtral"])
 def test_a_checkpointed_step_holds_less_for_little_arithmetic(kind):
-    cp, ids, losses = sw.ContextParallel(), tokens(384, 1), []
+    cp, ids, losses = sw.ContextParallel(), tokens(768, 1), []
     alone = tiny(kind, intermediate_size=112, head_dim=8).train()
     alone.activation_checkpointing_enable()
     models = triplets(alone, cp)
@@ -48,7 +48,7 @@ def test_a_checkpointed_step_holds_less_for_little_arithmetic(kind):
         usual, saving, _ = (cost_of(cp, lambda each=each: step(each)) for each in models)
     assert_close(losses[1], losses[2], **CLOSE)
     assert_same_gradients(*models[1:])
-    assert saving.flops <= 1.2 * usual.flops and saving.memory < 0.9 * usual.memory
+    assert saving.flops <= 1.2 * usual.flops and saving.memory < 0.8 * usual.memory, (saving, usual)
 
 
 @torch.inference_mode()

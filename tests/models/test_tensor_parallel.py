@@ -13,13 +13,20 @@ from torch import nn
 from torch.distributed import _functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 from torch.testing import assert_close
 
 import seqweave as sw
 from tests import usage
-from tests.models.transformers.models import CLOSE, assert_same_gradients, padded, tiny, tokens
+from tests.models.transformers.models import (
+    CLOSE,
+    assert_same_gradients,
+    padded,
+    tiny,
+    tokens,
+    whole,
+)
 from tests.usage import no_gathers
 from tests.zoo import denoisers
 from tests.zoo.gpt import GPT
@@ -30,10 +37,6 @@ pytestmark = pytest.mark.ranks(4)
 def meshes():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "tensor"))
     return mesh, sw.ContextParallel(mesh=mesh["context"])
-
-
-def whole(gradient):
-    return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
 
 
 def split_llama(model, mesh):

@@ -5,7 +5,8 @@ import contextlib
 import torch
 import torch.distributed as dist
 
-from seqweave.sharded import call, runs
+from seqweave import call
+from seqweave.sharded import runs
 from seqweave.sharded.aliases import pull
 from seqweave.sharded.sharding import Ranks
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local

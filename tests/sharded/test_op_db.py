@@ -107,7 +107,8 @@ def run(choose, samples):
 
 def is_usable(sample):
     first = (tree_leaves(sample.input) or [None])[0]
-    return isinstance(first, Tensor) and first.layout is torch.strided and first.numel() > 0
+    is_dense = isinstance(first, Tensor) and first.layout is torch.strided and first.numel() > 0
+    return is_dense and not sample.kwargs.get("dropout_p")  # attention draws its own pattern
 
 
 @pytest.mark.ranks(2)

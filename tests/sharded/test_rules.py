@@ -392,6 +392,10 @@ EDGES = {
         F.avg_pool2d(x.transpose(1, 2).contiguous(), 3, 1, 1), lambda x: x.view(-1).mul_(2), False
     ),
     "one value for each group": lambda x, y, w: F.group_norm(x[0, :, 0], 4, w[0, 0, 0], w[1, 0, 0]),
+    "norms with no eps": lambda x, y, w: (
+        F.group_norm(x[0], 1, w[0, 0, :, 0], eps=0),
+        F.instance_norm(x[0], weight=w[0, 0, :, 0], eps=0),
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -72,6 +73,7 @@ def register_first_hook(tensor: Any, hook: Callable[..., Any]) -> Any:
     return handle
 
 
+@functools.cache
 def checkpoint_start() -> tuple[tuple[Any, str] | None, bool]:
     """The place of the function that starts a non-reentrant checkpoint.
 

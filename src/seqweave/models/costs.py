@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import math
 import os
@@ -61,6 +62,7 @@ class FlopCount(_torch.dispatch.TorchDispatchMode):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def peak_memory(cost: StepCost, device: torch.device) -> Iterator[None]:
+    gc.collect()  # or earlier garbage, if it were freed inside, would lower the peak
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats(device)
         before = torch.accelerator.memory_allocated(device)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqweave import _torch, hooks, patches, scope
+from seqweave import _torch, call, hooks, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.errors import RankMismatchError
 from seqweave.layouts.layout import Layout
@@ -25,7 +25,7 @@ from seqweave.models.block_frame import BlockFrame, LayoutHint
 from seqweave.models.model_steps import Step
 from seqweave.models.opening import Opening
 from seqweave.nested import leaves, replace
-from seqweave.sharded import call, entrances, graph_pass
+from seqweave.sharded import entrances, graph_pass
 from seqweave.sharded.averaging import by_running_ddp
 from seqweave.sharded.sharding import Ranks
 from seqweave.sharded.tensor import Sharded
@@ -199,6 +199,8 @@ class ShardedRoute:
         if is_dynamo_compiling():
             return call.Call(self.report_gather, is_parallel=True)
         self._seen.clear()
+        # A checkpoint's replay must make the same choice, and learns of it from our patch.
+        may_split = not self.has_gathered and _torch.autograd.checkpoint_start()[0] is not None
         return call.Call(
             self.report_gather,
             by_running_ddp(self.cp),
@@ -206,7 +208,7 @@ class ShardedRoute:
             model=self.model,
             is_causal=self.is_causal,
             on_causal=self.note_causal,
-            splits_samples=Ranks.of(self.cp).splits_samples and not self.has_gathered,
+            splits_samples=may_split and Ranks.of(self.cp).splits_samples,
         )
 
     def _warn_once(self, key: object, message: str) -> None:

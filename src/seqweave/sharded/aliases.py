@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.call import current, report_gather
 from seqweave.nested import replace
-from seqweave.sharded.call import current, report_gather
 from seqweave.sharded.redistribute import full_tensor, local_part, take
 from seqweave.sharded.tensor import Sharded, Wrapper, data_of, empty_whole, to_local, wrap
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from seqweave import _torch
+from seqweave.call import Averager, current
 from seqweave.context import ContextParallel
-from seqweave.sharded.call import Averager, current
 
 _fsdp_ranks = WeakIdKeyDictionary()  # parameter -> the ranks over which FSDP2 averages it, if any
 _ddps: weakref.WeakKeyDictionary[nn.Module, _Reducer] = weakref.WeakKeyDictionary()

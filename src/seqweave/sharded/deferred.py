@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave import _torch
+from seqweave import _torch, call
 from seqweave.nested import find
 from seqweave.ops import token_tiles
 from seqweave.ops.token_tiles import Operation, Program, Value
-from seqweave.sharded import aliases, call, gradients
+from seqweave.sharded import aliases, gradients
 from seqweave.sharded.rulebook import Function, writes_first
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local

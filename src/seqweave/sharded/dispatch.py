@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.call import report_gather
 from seqweave.nested import find, replace
 from seqweave.sharded import aliases, gradients
 from seqweave.sharded.aliases import Gathered
-from seqweave.sharded.call import report_gather
 from seqweave.sharded.recipes import Recipe, signature
 from seqweave.sharded.redistribute import full_tensor, full_tensors, name_of
 from seqweave.sharded.rulebook import (

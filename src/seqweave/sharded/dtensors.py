@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqweave import _torch
+from seqweave.call import report_gather
 from seqweave.nested import find, replace
-from seqweave.sharded.call import report_gather
 from seqweave.sharded.dispatch import try_rules
 from seqweave.sharded.other_groups import holds_same_tokens, overlaps, refuse_own_ranks
 from seqweave.sharded.redistribute import full_tensor, name_of

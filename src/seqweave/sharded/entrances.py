@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.call import current
 from seqweave.layouts.layout import Layout
 from seqweave.markers import marker
 from seqweave.sharded import aliases, gradients, runs
-from seqweave.sharded.call import current
 from seqweave.sharded.deferred import Deferred, Origin
 from seqweave.sharded.graph_pass import ranks_named
 from seqweave.sharded.lazy import Lazy

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from seqweave import _torch
+from seqweave.call import Averager
 from seqweave.context import ContextParallel
 from seqweave.ops.all_reduce import all_reduce_op
 from seqweave.sharded.averaging import averager_of
-from seqweave.sharded.call import Averager
 from seqweave.sharded.sharding import Ranks
 
 Map = Callable[[Tensor], Tensor]

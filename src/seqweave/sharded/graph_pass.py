@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from seqweave import _torch, markers, patches, scope
+from seqweave import _torch, call, markers, patches, scope
 from seqweave.context import ContextParallel
 from seqweave.nested import find
-from seqweave.sharded import aliases, call, flat, gradients, graph_edges, runs, traced
+from seqweave.sharded import aliases, flat, gradients, graph_edges, runs, traced
 from seqweave.sharded.averaging import always, by_running_ddp
 from seqweave.sharded.deferred import Deferred
 from seqweave.sharded.dispatch import state
@@ -225,7 +225,9 @@ class _Partition:
             return counted.args[0]
         raise AssertionError("the trace left out the graph's only node")
 
-    def _module(self, function: Callable[..., Any], leaves: list[Any], count: int) -> fx.GraphModule:
+    def _module(
+        self, function: Callable[..., Any], leaves: list[Any], count: int
+    ) -> fx.GraphModule:
         """The graph that calls `function`, and returns its `count` results."""
         graph, nodes = fx.Graph(), []
         for index, leaf in enumerate(leaves):

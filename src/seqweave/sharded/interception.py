@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from seqweave import _torch, patches, scope
+from seqweave import _torch, call, patches, scope
 from seqweave.nested import find, replace
-from seqweave.sharded import call, gradients, graph_pass, opaque
+from seqweave.sharded import gradients, graph_pass, opaque
 from seqweave.sharded.deferred import Deferred
 from seqweave.sharded.dispatch import gather_first, state, with_values
 from seqweave.sharded.redistribute import full_tensors, local_part

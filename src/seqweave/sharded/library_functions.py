@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave import _torch, patches
+from seqweave import _torch, call, patches
 from seqweave.context import ContextParallel
 from seqweave.markers import marker
 from seqweave.nested import find, replace
-from seqweave.sharded import call
 from seqweave.sharded.dispatch import state, try_rules, with_values
 from seqweave.sharded.redistribute import shard
 from seqweave.sharded.rulebook import RULES, Function, Kind, binds, register_rule

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from seqweave import _torch, hooks
+from seqweave.call import DECLARE_MODULE
 from seqweave.nested import find
-from seqweave.sharded.call import DECLARE_MODULE
 from seqweave.sharded.dispatch import gather_first, try_rules, with_values
 from seqweave.sharded.own_tokens import on_own_tokens
 from seqweave.sharded.redistribute import name_of

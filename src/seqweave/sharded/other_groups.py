@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from seqweave import _torch
+from seqweave.call import current
 from seqweave.context import ContextParallel
 from seqweave.ops.same_tokens import have_same_tokens, same_tokens_op
-from seqweave.sharded.call import current
 from seqweave.sharded.sharding import Sharding
 
 MESH_ADVICE = (

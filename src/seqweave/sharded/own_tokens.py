@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from seqweave import _torch
 from seqweave.backends import hardware
+from seqweave.call import Averager, current
 from seqweave.context import ContextParallel
 from seqweave.encoding import freeze
 from seqweave.nested import find, replace
 from seqweave.sharded import aliases, gradients
 from seqweave.sharded.averaging import averager_of
-from seqweave.sharded.call import Averager, current
 from seqweave.sharded.dispatch import gather_first
 from seqweave.sharded.redistribute import local_part, name_of
 from seqweave.sharded.rulebook import DeclinedError, Function

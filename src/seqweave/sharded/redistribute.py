@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave.call import report_gather
 from seqweave.halo import fetch_ranges
 from seqweave.nested import replace
 from seqweave.sharded import gradients
 from seqweave.sharded.averaging import averager_of
-from seqweave.sharded.call import report_gather
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, Wrapper, from_local, memory_order, unpermuted
 

@@ -53,7 +53,6 @@ class OwnLayer(nn.Module):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.slow
 def test_scan_finds_the_ranks_in_a_parallel_model(ranks):
     layers.compare(OwnLayer, 11, batch=2)
     layers.compare(OwnLayer, 11, batch=2, prepare=compile_blocks)

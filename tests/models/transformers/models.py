@@ -127,3 +127,7 @@ def assert_same_generation(alone, parallel, ids, **keywords):
     assert torch.equal(found.sequences, expected.sequences)
     assert_close(found.logits, expected.logits, **CLOSE)
     return found
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

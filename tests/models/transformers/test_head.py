@@ -14,16 +14,12 @@ from torch.testing import assert_close
 import seqweave as sw
 from seqweave.models.costs import StepCost, peak_memory
 from tests import usage
-from tests.models.transformers.models import CLOSE, assert_same_gradients, tiny, tokens
+from tests.models.transformers.models import CLOSE, assert_same_gradients, tiny, tokens, whole
 from tests.zoo.gpt import GPT
 
 pytestmark = pytest.mark.ranks(3)
 LENGTH, VOCABULARY = 600, 2000
 LOGITS = LENGTH // 3 * VOCABULARY * 4  # bytes, on one rank
-
-
-def whole(gradient):
-    return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
 
 
 def step(model, **inputs):

@@ -24,6 +24,7 @@ from tests.models.transformers.models import (
     pair,
     tiny,
     tokens,
+    whole,
 )
 from tests.zoo import small_language_models
 
@@ -36,10 +37,6 @@ def fsdp(model):
 
 
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": fsdp}
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 @pytest.mark.ranks(3)

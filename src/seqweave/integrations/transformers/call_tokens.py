@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
+from seqweave import call
 from seqweave.integrations.transformers import static_cache
 from seqweave.integrations.transformers.mask_copies import on_host
 from seqweave.integrations.transformers.mask_functions import both, documents
@@ -15,7 +16,7 @@ from seqweave.layouts.layout import Layout
 from seqweave.layouts.whole_samples import samples_balance
 from seqweave.masks.mask import Causal, KeyPadding, Mask, SlidingWindow
 from seqweave.models.route import ShardedRoute
-from seqweave.sharded import call, entrances
+from seqweave.sharded import entrances
 from seqweave.sharded.rules.kv_buffers import FEW_TOKENS
 from seqweave.sharded.tensor import Sharded
 
@@ -150,7 +151,8 @@ def _is_per_token(value: Any, length: int) -> TypeGuard[Tensor]:
 
 def block_layout(ranks: int, arguments: dict[str, Any], length: int) -> Layout | None:
     """For hidden states that reach a block whole, as in a vision tower or a decoding step."""
-    few = length < FEW_TOKENS and True in [isinstance(each, Cache) for each in arguments.values()]
+    # The cache first, or a graph for training would be tied to lengths below or above the limit.
+    few = True in [isinstance(each, Cache) for each in arguments.values()] and length < FEW_TOKENS
     return None if few or length < ranks else Layout.contiguous(length, ranks)
 
 

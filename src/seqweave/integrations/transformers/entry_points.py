@@ -14,7 +14,7 @@ from transformers.cache_utils import StaticLayer
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
-from seqweave import _torch, hooks, nested, patches, scope
+from seqweave import _torch, call, hooks, nested, patches, scope
 from seqweave.integrations.transformers import (
     attention_interface,
     call_tokens,
@@ -27,7 +27,6 @@ from seqweave.integrations.transformers import (
 )
 from seqweave.models import inputs
 from seqweave.models.route import UNDO, ShardedRoute
-from seqweave.sharded import call
 
 nested.CLOSED.append(Cache)  # outputs are gathered, but not a cache among them
 

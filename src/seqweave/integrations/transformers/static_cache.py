@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import StaticLayer
 
-from seqweave import _torch
-from seqweave.sharded import call
+from seqweave import _torch, call
 from seqweave.sharded.caches import own_share
 from seqweave.sharded.graph_pass import ranks_named
 from seqweave.sharded.tensor import resized, to_local

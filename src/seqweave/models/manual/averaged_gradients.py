@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from seqweave import _torch
+from seqweave.call import Averager
 from seqweave.context import ContextParallel
 from seqweave.encoding import handle_of, target_of
 from seqweave.ops.all_reduce import all_reduce_op
 from seqweave.sharded import averaging, gradients
-from seqweave.sharded.call import Averager
 from seqweave.sharded.sharding import Ranks
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seqweave import learned_bias, scope
 from seqweave.attention import Joint, attention
+from seqweave.call import note_causal
 from seqweave.context import ContextParallel
 from seqweave.layouts.layout import Layout
 from seqweave.masks.mask import Mask
@@ -20,7 +21,6 @@ from seqweave.ops.attention.op import TRACED, arguments_of
 from seqweave.ops.refusal import refuse
 from seqweave.sdpa_call import sharded_sdpa
 from seqweave.sharded import gradients, runs
-from seqweave.sharded.call import note_causal
 from seqweave.sharded.recipes import Recipe
 from seqweave.sharded.redistribute import align, all_gather
 from seqweave.sharded.rulebook import Function, collective, decomposition, recipe

@@ -29,6 +29,7 @@ def group_norm(
     if not _fits(input, weight, bias) or num_groups < 1 or input.size(1) % num_groups:
         return NotImplemented
     if input.sharding.dim == 0:  # the function itself refuses one row of one value for each group
+        eps = _safe_eps(input, eps)
         return locally(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
     rows = _autocast(input.local)
     grouped = rows.unflatten(1, (num_groups, input.size(1) // num_groups))
@@ -63,6 +64,7 @@ def instance_norm(
     if not _fits(input, weight, bias) or running_mean is not None or running_var is not None:
         return NotImplemented
     if input.sharding.dim == 0:
+        eps = _safe_eps(input, eps)
         return locally(input, lambda rows: function(rows, weight=weight, bias=bias, eps=eps))
     variance, mean = _moments(input.local, list(range(2, input.dim())), input.sharding)
     return from_local(_normalized(input.local, variance, mean, weight, bias, eps), input.sharding)
@@ -123,6 +125,11 @@ def _fits(input: Tensor, *per_channel: Tensor | None) -> TypeGuard[Sharded]:
     given = [each for each in per_channel if each is not None]
     whole = all(not isinstance(each, Sharded) and each.shape == input.shape[1:2] for each in given)
     return whole and input.is_floating_point()
+
+
+def _safe_eps(input: Sharded, eps: float) -> float:
+    """A rank with no rows normalises zeros, where an `eps` of 0 would make the gradients NaN."""
+    return eps if input.sharding.owned else 1.0
 
 
 def _autocast(input: Tensor) -> Tensor:

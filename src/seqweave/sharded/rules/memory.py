@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
+from seqweave.call import DECLARE_MODULE, report_gather
 from seqweave.sharded import aliases
-from seqweave.sharded.call import DECLARE_MODULE, report_gather
 from seqweave.sharded.redistribute import name_of
 from seqweave.sharded.rulebook import Function, decomposition
 from seqweave.sharded.tensor import Sharded, is_dense, memory_order

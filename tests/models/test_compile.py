@@ -19,6 +19,7 @@ from tests.models.models import (
 from tests.sharded import test_route
 from tests.zoo import denoisers
 from tests.zoo.denoisers import CLOSE
+from tests.zoo.gpt import GPT
 
 ULYSSES = sw.ContextParallelConfig(ulysses_degree=2)  # by default, each rank would take a sample
 
@@ -261,3 +262,11 @@ def test_a_tensor_is_unpacked_by_assignment():
 
     model, alone = one_block(function)
     assert_twins(compiled(model), alone, test_route.tokens(), close=CLOSE)
+
+
+@pytest.mark.ranks(2)
+def test_a_length_that_the_backend_fixes_between_its_traces():
+    torch.compiler.reset()
+    (model, alone), ids = twins(GPT(layers=1), sw.ContextParallel()), torch.arange(4)[None]
+    model.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(model(ids), alone(ids))

@@ -60,6 +60,15 @@ def test_prefill():
     assert_close(models[1](ids).logits, models[2](ids).logits, **CLOSE)
 
 
+def test_a_model_that_is_compiled_whole():
+    torch.compiler.reset()
+    ids, (_, model, alone) = torch.arange(45)[None], triplets(GPT(layers=1), None)
+    model.compile(fullgraph=True, backend="aot_eager")
+    for each in (model, alone):
+        each(ids, ids)[1].backward()
+    assert_same_gradients(model, alone)
+
+
 def test_a_hybrid_model():
     alone = small_language_models.build("Qwen3_5MoeForCausalLM", 64).train()
     _, model, _ = triplets(alone, None)

@@ -217,3 +217,20 @@ def test_a_compiled_models_ulysses_sends_what_eager_mode_does(ranks):
         assert_close(grad, expected)
         found.append(sum(each.sent for each in record.transfers if "backward" in each.operation))
     assert found[0] == found[1] > 0
+
+
+@pytest.mark.ranks(2)
+def test_inductor_cannot_swap_two_exchanges():
+    """It orders nodes by the memory that they need, which differs between the ranks."""
+    from torch._inductor import config
+
+    cp, layout, whole = sw.ContextParallel(), sw.Layout.contiguous(6, 2), torch.randn(2, 1, 6, 4)
+
+    def last_first(nodes):
+        return nodes[0].scheduler.topological_sort_schedule(nodes[::-1]) if cp.rank else nodes
+
+    both = compiled(lambda *shards: [cp.unshard(x, layout) for x in shards], backend="inductor")
+    with config.patch(
+        _post_fusion_custom_pass=last_first, reorder_for_peak_memory=False, fx_graph_cache=False
+    ):
+        assert_close(both(*(cp.shard(each, layout) for each in whole)), list(whole))

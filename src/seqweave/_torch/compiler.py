@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -131,6 +132,27 @@ def keep_out_of_cuda_graphs(name: str) -> None:
     default += [name] * (name not in default)
     if name not in config.custom_should_partition_ops:
         config.custom_should_partition_ops = [*config.custom_should_partition_ops, name]
+
+
+def keep_order_in_inductor(op: Any) -> None:
+    """Up to torch 2.13 at least, Inductor files the order of effects where its scheduler does not
+    look, and so moves them to save memory: on each rank in another way.
+    """
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = lowering.V.graph
+        start = len(graph.operations)
+        result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        for each in graph.operations[start:]:
+            if getattr(each, "op_overload", None) is op:
+                earlier = [buffer.get_name() for buffer in graph.effectful_ops.values()]
+                graph.additional_buffer_deps[each.get_operation_name()].update(earlier)
+        return result
+
+    lowering.lowerings[op] = lower
 
 
 def tags_checkpoints_beforehand() -> bool:

@@ -101,6 +101,7 @@ _OURS = "_LinearBackward"  # through which a weight meets shards
 
 
 @contextlib.contextmanager
+@_torch.compiler.never_compiled
 def offloaded() -> Iterator[None]:
     """Hooks of the caller's own are left to decide."""
     if not torch.is_grad_enabled() or _torch.autograd.saved_tensors_pack_hook():
@@ -109,6 +110,7 @@ def offloaded() -> Iterator[None]:
     known = WeakIdKeyDictionary()  # a tensor that is saved twice travels once
     latest: _Offloaded | None = None
 
+    @_torch.compiler.never_compiled
     def pack(tensor: Tensor) -> _Kept:
         nonlocal latest
         with _torch.dispatch.without_dispatch_modes():

@@ -46,6 +46,7 @@ def _register_modes(op: CustomOpDef | str, change: _Change) -> None:
 
 
 def _when_compiled(change: _Change, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    _torch.compiler.keep_order_in_inductor(op)
     # The ordered effect wraps the op in another, which hides its `cudagraph_unsafe` tag.
     if torch.Tag.cudagraph_unsafe in op.tags:
         _torch.compiler.keep_out_of_cuda_graphs(op.name())

@@ -103,8 +103,18 @@ class _Place(NamedTuple):
 class _Boundary:
     """How values, wrappers among them, are passed as plain tensors and symbolic numbers."""
 
-    def __init__(self, values: Sequence[Any], known: list[Owners], examples: Sequence[Any]) -> None:
-        """`known` gains the owners that are new. `examples` have the numbers as symbols."""
+    def __init__(
+        self,
+        values: Sequence[Any],
+        known: list[Owners],
+        examples: Sequence[Any],
+        earlier: _Boundary | None = None,
+    ) -> None:
+        """`known` gains the owners that are new. `examples` have the numbers as symbols.
+
+        A symbol that was a leaf in an `earlier` trace stays one, even if its value is now fixed.
+        """
+        self.kept = set(earlier.reads if earlier else ())
         self.leaves: list[Any] = []
         self.reads: list[tuple[int, bool, int, int]] = []  # value, of its owners?, field, position
         self.slots: list[_Slot | _Place] = []
@@ -133,9 +143,10 @@ class _Boundary:
     def _placed(self, parts: Flat, index: int, of_owners: bool) -> Flat:
         def place(field: int) -> tuple[Any, ...]:
             return tuple(
-                # A symbol that one trace has fixed is a plain number in the next.
                 int(each)
-                if field == 1 and runs.is_static(each)
+                if field == 1
+                and runs.is_static(each)
+                and (index, of_owners, 1, at) not in self.kept
                 else self._add(each, (index, of_owners, field, at))
                 for at, each in enumerate(parts[field])
             )
@@ -199,6 +210,7 @@ class _Partition:
             layer=scope.without_indices(scope.state.scope.layer)
         )
         self.warned: set[str] = set()
+        self.counted: _Boundary | None = None  # the outputs of the first trace
         graphs = [each.graph for each in graph.modules() if isinstance(each, fx.GraphModule)]
         self.is_causal = any(_attends_causally(node) for each in graphs for node in each.nodes)
         self.splits_samples = all(each.splits_samples for each in self.ranks)
@@ -209,7 +221,8 @@ class _Partition:
 
         def on_shards(*leaves: Any) -> tuple[Any, ...]:
             outputs = self._on_shards(leaves)
-            return *outputs, *[None] * (count - len(outputs))  # a real run has no symbols
+            # Real sizes may give other shardings than symbols did, so those travel as one.
+            return outputs if _torch.compiler.detect_fake_mode() else (outputs,) * count
 
         return functools.partial(self._run, backend(self._module(on_shards, leaves, count), leaves))
 
@@ -217,12 +230,14 @@ class _Partition:
         """A graph lists its outputs, but only a trace shows which results are sharded, and how."""
 
         def count(*leaves: Any) -> NoReturn:
-            raise _Counted(len(self._on_shards(leaves)))
+            self._on_shards(leaves)
+            raise _Counted
 
         try:
             _torch.compiler.trace(self._module(count, leaves, 0), leaves)
-        except _Counted as counted:
-            return counted.args[0]
+        except _Counted:
+            self.counted = self.outputs
+            return len(self.counted.reads)
         raise AssertionError("the trace left out the graph's only node")
 
     def _module(
@@ -263,7 +278,7 @@ class _Partition:
             with call.entered(inner._replace(splits_samples=self.splits_samples)):
                 results = [_built(each) for each in self.graph(*values)]
                 self.effects = edges.effects(results)
-            self.outputs = _Boundary(results, known, results)
+            self.outputs = _Boundary(results, known, results, self.counted)
             self.real = {new: old for old, new in own.items()}
             leaves, self.outputs.leaves = self.outputs.leaves, []
             return tuple(leaves)
@@ -301,6 +316,8 @@ class _Partition:
             for index, each in zip(self.parameters, reduced, strict=True):
                 values[index] = each
         leaves = compiled(*self.inputs.flatten(values), *self._handles())
+        if leaves and type(leaves[0]) is tuple:
+            leaves = leaves[0]
         known: list[Any] = [flat.owners_of(values[n]) for n in self.with_new_owners]
         return self.effects.apply(given, self.outputs.unflatten(leaves, known, self.real))
 

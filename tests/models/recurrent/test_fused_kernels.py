@@ -53,6 +53,7 @@ class OwnLayer(nn.Module):
 
 
 @pytest.mark.ranks(3)
-def test_scan_finds_the_ranks_in_a_parallel_model(ranks):
-    layers.compare(OwnLayer, 11, batch=2)
-    layers.compare(OwnLayer, 11, batch=2, prepare=compile_blocks)
+@pytest.mark.parametrize(("length", "batch"), [(11, 2), (4, 6)], ids=["tokens", "samples"])
+def test_scan_finds_the_ranks_in_a_parallel_model(length, batch):
+    layers.compare(OwnLayer, length, batch)
+    layers.compare(OwnLayer, length, batch, prepare=compile_blocks)

@@ -12,14 +12,15 @@ from torch.nn import functional
 
 from seqweave.integrations.kernels.short_convolutions import sharding_along
 from seqweave.layouts.layout import Layout
+from seqweave.nested import find
 from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.scan import scan
 from seqweave.sharded.library_functions import kernel_rule
-from seqweave.sharded.redistribute import align, full_tensors
+from seqweave.sharded.redistribute import align, all_gather, full_tensors
 from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.kv_buffers import FEW_TOKENS
 from seqweave.sharded.sharding import Sharding
-from seqweave.sharded.tensor import from_local
+from seqweave.sharded.tensor import Sharded, from_local
 
 # transformers hands a forward's keywords to every kernel. These change with each batch.
 _PER_BATCH = "max_length_q", "max_length_k", "num_items_in_batch"
@@ -77,6 +78,27 @@ def any_scan(
     keywords.update(cp=sharding.cp, layout=sharding.layout, log_decay=log_decay)
     out, final = scan(kernel, *tokens, **keywords)
     return from_local(out, sharding), final
+
+
+@collective(scan)
+def scan_of_samples(
+    function: Function,
+    kernel: Function,
+    *tokens: Tensor,
+    initial_state: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    **keywords: Any,
+) -> Any:
+    """Each rank has whole samples, so only the final states travel."""
+    own = next(filter(None, (sharding_along(each, 0) for each in tokens)), None)
+    if not own or 0 in own.owners.counts or keywords["cp"] or keywords["layout"] is not None:
+        return NotImplemented
+    given = *tokens, *([] if initial_state is None else [initial_state])
+    if any(each.size(0) != own.length for each in given) or find(keywords, Sharded):
+        return NotImplemented
+    state = None if initial_state is None else align(initial_state, own, function)
+    out, final = scan(kernel, *_shards(function, own, *tokens), initial_state=state, **keywords)
+    return from_local(out, own), None if final is None else all_gather(from_local(final, own))
 
 
 @kernel_rule(

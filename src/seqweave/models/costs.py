@@ -45,7 +45,7 @@ class FlopCount(_torch.dispatch.TorchDispatchMode):  # type: ignore[misc]
             with self:  # the kernel inside is the model's own; one body serves every device
                 return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         out = function(*args, **kwargs or {})
-        if name.startswith("seqweave.attention."):
+        if name.startswith(("seqweave.attention.", "seqweave.attention_inference.")):
             pairs = sum(each.pairs for each in self.record.kernel_calls[earlier:])
             self.cost.flops += 2 * pairs * (args[0].size(-1) + args[2].size(-1))
         elif "scaled_dot_product" in name:

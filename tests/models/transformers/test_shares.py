@@ -1,5 +1,7 @@
 """With `sharded_outputs=True`, each rank does and holds little more than its share."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 
 import seqweave as sw
 from seqweave.models.costs import StepCost, peak_memory
+from tests import usage
 from tests.models.transformers.models import CLOSE, assert_same_gradients
 from tests.sharded.test_opaque import fused
 from tests.sweep.language import compare
@@ -86,3 +89,10 @@ def test_generation_holds_a_share_of_the_cache():
         with peak_memory(cost, model.device):
             model.generate(ids, max_new_tokens=3)
     assert costs[1].memory < costs[0].memory / 2
+
+
+@pytest.mark.ranks(2)
+def test_attention_is_counted_without_gradients():
+    cp, heads = sw.ContextParallel(), torch.randn(1, 6, 2, 8)
+    call = partial(sw.attention, heads, heads, heads, cp=cp, layout=sw.Layout.contiguous(12, 2))
+    assert [usage.flops(cp, call) for _ in "123"] == [4 * 6 * 12 * 2 * 8] * 3

@@ -56,6 +56,9 @@ def on_any_shard(
     """SDPA, also for a rank that has no token."""
     if query.numel() and key.numel() and value.numel():
         return BUILTIN_SDPA(query, key, value, mask, *args, **options)
+    own = -3 if options.get("enable_gqa") else -2  # an empty result has the query's batch alone
+    batch = torch.broadcast_shapes(*(each.shape[:own] for each in (query, key, value)))
+    query = query.expand(*batch, *query.shape[own:])
     with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's fused CPU kernel divides by zero
         out = BUILTIN_SDPA(query, key, value, mask, *args, **options)
     # torch leaves the operands out of an empty result's graph, but all ranks need one backward.

@@ -283,6 +283,7 @@ CASES = {
         attend(w, y),
         F.scaled_dot_product_attention(x.transpose(1, 2), fixed(2, 3, 5, 4), fixed(2, 3, 5, 2)),
         F.scaled_dot_product_attention(x, y, w, attn_mask=fixed(x.size(1), 3, 3)),
+        F.scaled_dot_product_attention(x[0], y, w),
     ),
     "attention": lambda x, y, w: (
         sw.attention(x, y, w, mask=sw.SlidingWindow(2), softcap=2.0, sinks=w[0, 0, :, 0]),

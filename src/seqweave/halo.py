@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seqweave import _torch, limits
+from seqweave import limits
 from seqweave.context import ContextParallel
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
-from seqweave.ops.halo_exchange import halo_centres_op, halo_op, halo_positions_op, run_count_op
+from seqweave.layouts.placements import most_runs, read_part
+from seqweave.ops.halo_exchange import halo_centres_op, halo_op, halo_positions_op
+from seqweave.ops.halo_routes import own_runs
 from seqweave.ops.tangents import tangent_error
-
-_MOST_RUNS = {"contiguous": 1, "sizes": 1, "replicated": 1, "zigzag": 2}  # on one rank
 
 
 def halo(
@@ -86,7 +86,7 @@ def widen(
 def trim(windows: Tensor, cp: ContextParallel, layout: Layout, reach: int, dim: int) -> Tensor:
     """This rank's shard, from a result for each window of `reach + 1` widened rows."""
     size = layout.sizes[cp.rank]
-    if _MOST_RUNS.get(layout.spec) == 1:
+    if layout.spec in ("contiguous", "sizes", "replicated"):
         return windows.narrow(dim, 0, size)
     encoding = layout.spec, list(layout.data), cp.rank, reach, size, windows.device
     return windows.index_select(dim, halo_centres_op(*encoding))
@@ -101,13 +101,17 @@ def widened_positions(
 
 
 def _most_runs(layout: Layout, rank: int) -> int:
-    """The compiler needs this beforehand, and sees only the kinds of a layout's parts."""
-    kinds = layout.spec.split(",")
-    if torch.compiler.is_compiling() and all(kind in _MOST_RUNS for kind in kinds):
-        return sum(_MOST_RUNS[kind] for kind in kinds)
-    runs = int(run_count_op(layout.spec, list(layout.data), rank).clamp(min=1))
-    _torch.dispatch.check(runs >= 1)
-    return runs
+    """The compiler needs this beforehand, and sees only a layout's spec and sizes."""
+    if not torch.compiler.is_compiling():
+        return max(len(own_runs(layout.placement(), rank)[0]), 1)
+    total = 0
+    for part in layout.spec.split(","):
+        _, kind, block = read_part(part)
+        if kind in ("striped", "cyclic"):
+            total += layout.sizes[rank] // int(block or 1) + 1
+        else:
+            total += most_runs(part, layout.ranks) or 1  # a replicated part is one run
+    return total
 
 
 def fetch_ranges(

@@ -14,10 +14,10 @@ from seqweave.backends.hardware import autocast_dtype
 from seqweave.context import ContextParallel
 from seqweave.halo import fetch_index
 from seqweave.layouts.layout import Layout
+from seqweave.layouts.placements import most_runs
 from seqweave.markers import marker
 from seqweave.ops.scan.custom_ops import scan_op
 from seqweave.ops.scan.recurrence import Recurrence, recurrence_of, register_while_compiling
-from seqweave.ops.scan.segments import most_runs
 from seqweave.ops.tangents import tangent_error
 
 # Each run costs a kernel call and a state. With more on a rank, moving the tokens is cheaper.

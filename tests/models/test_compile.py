@@ -17,6 +17,8 @@ from tests.models.models import (
     twins,
 )
 from tests.sharded import test_route
+from tests.sharded.test_sparse_models import model_of
+from tests.usage import no_gathers
 from tests.zoo import denoisers
 from tests.zoo.denoisers import CLOSE
 from tests.zoo.gpt import GPT
@@ -270,3 +272,18 @@ def test_a_length_that_the_backend_fixes_between_its_traces():
     (model, alone), ids = twins(GPT(layers=1), sw.ContextParallel()), torch.arange(4)[None]
     model.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     assert_close(model(ids), alone(ids))
+
+
+def by_rows(x):
+    return x.reshape(-1, 4).softmax(1).view(len(x), -1, 8).flip(2).cumsum(2).view(x.shape)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", ["balanced", "striped"])
+def test_a_graph_cuts_the_tokens_of_any_layout_into_rows(kind):
+    layout = getattr(sw.Layout, kind)(23, 3, sw.Causal() if kind == "balanced" else 2)
+    model, alone = twins(model_of(by_rows), layout=layout)
+    torch.compiler.reset()
+    model.blocks[1].compile(backend="aot_eager")
+    with no_gathers():
+        assert_twins(model, alone, torch.randn(2, 23, 16), close=CLOSE)

@@ -212,6 +212,15 @@ def test_a_compiled_flex_attention_in_a_class_keeps_to_the_strategy(config, batc
     assert any(each.contents == "key and value" for each in record.transfers) == bool(config)
 
 
+@torch.no_grad()
+def test_flex_attention_follows_a_batch_of_whole_samples_that_grows():
+    torch.compiler.reset()
+    model, alone = twins(Flex())
+    for ids in tokens(40, 8), tokens(40, 12):
+        with usage.no_gathers():
+            assert_close(model(ids), alone(ids), **CLOSE)
+
+
 def test_a_model_that_gathers_across_samples_is_then_split_by_tokens():
     cp = sw.ContextParallel()
     model, alone = twins(

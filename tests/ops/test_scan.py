@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
+from seqweave.layouts.placements import most_runs
 from seqweave.ops.all_to_all import trade
-from seqweave.ops.scan.segments import most_runs
 from tests.recurrences import delta_rule, state_space
 
 KINDS = "delta", "kimi", "mamba2"

@@ -93,7 +93,7 @@ def test_an_index_out_of_range_raises_as_on_one_device():
         model(tokens())
 
 
-def flex_mix(heads, kv_heads, compiled=False):
+def flex_mix(heads, kv_heads):
     def mix(x):
         query = x.unflatten(2, (heads, -1)).transpose(1, 2)
         key, value = query[:, :kv_heads].cos(), query[:, :kv_heads]
@@ -115,10 +115,11 @@ def flex_mix(heads, kv_heads, compiled=False):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (2, 2)])
-def test_flex_attention_sees_global_positions_forward_and_backward(heads, kv_heads):
+def test_flex_attention_sees_global_positions_forward_and_backward():
+    torch.compiler.reset()
     with mock.patch.object(flex, "_validate_device", lambda *tensors: None):  # allows gradients
-        assert check(model_of(flex_mix(heads, kv_heads)), tokens(), share=None) == []
+        for heads in 2, 4:  # the second number is a symbol to the compiler
+            assert check(model_of(flex_mix(heads, 2)), tokens(), share=None) == []
 
 
 def top_k_mix(x):

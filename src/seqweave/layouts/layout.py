@@ -79,7 +79,7 @@ class Layout:
         limits.check_count("block", block, 1, limits.TOKENS)
         turns, rest = length // (block * ranks), length % (block * ranks)
         sizes = [turns * block + min(max(rest - rank * block, 0), block) for rank in range(ranks)]
-        return cls(length, tuple(sizes), "striped", (integers([length, ranks, block]),))
+        return cls(length, tuple(sizes), f"striped:{block}", (integers([length, ranks, block]),))
 
     @classmethod
     def balanced(cls, length: int, ranks: int, mask: Mask | Tensor | None) -> Layout:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, pairwise
@@ -143,18 +143,48 @@ def concat(*parts: Placement) -> Placement:
     return Placement(name, sharded, moved(part.replicated for part in parts))
 
 
+@lru_cache(maxsize=64)
+def stretched(whole: Placement, times: int) -> Placement:
+    """Each token becomes `times` tokens in a row."""
+
+    def longer(runs: tuple[range, ...]) -> Iterator[range]:
+        for run in runs:
+            for each in [run] if run.step == 1 else (range(n, n + 1) for n in run):
+                yield range(each.start * times, each.stop * times)
+
+    return _placed(f"{times} rows for each token of {whole}", map(longer, whole.sharded))
+
+
+def read_part(part: str) -> tuple[int, str, str]:
+    """The stretch, the kind and the detail in "4*balanced:causal", "striped:64" or "zigzag"."""
+    head, _, detail = part.partition(":")
+    times, _, kind = head.rpartition("*")
+    return int(times or 1), kind, detail
+
+
 def read_layout(spec: str, data: Sequence[Tensor]) -> Placement:
     """The placement of an encoding such as "replicated,balanced:causal", a part to each comma."""
     parts, slot = [], 0
-    for part in spec.split(","):
-        kind, _, mask_spec = part.partition(":")
+    for times, kind, detail in map(read_part, spec.split(",")):
         numbers = data[slot].tolist()
         slot += 1
         if kind == "sizes":
-            parts.append(from_sizes(tuple(numbers)))
+            part = from_sizes(tuple(numbers))
         elif kind == "balanced":
-            parts.append(balanced(*numbers, read_mask(mask_spec, data[slot:])))
-            slot += slots(f"{mask_spec} end")[-1][1]
+            part = balanced(*numbers, read_mask(detail, data[slot:]))
+            slot += slots(f"{detail} end")[-1][1]
         else:
-            parts.append(regular(kind, *numbers))
+            part = regular(kind, *numbers)
+        parts.append(part if times == 1 else stretched(part, times))
     return parts[0] if len(parts) == 1 else concat(*parts)
+
+
+def most_runs(spec: str, ranks: int) -> int | None:
+    """A bound on a rank's runs from a layout's kinds alone, which is all that the compiler sees.
+
+    None if there is no such bound, or if the ranks share tokens.
+    """
+    # Each halving of the ranks in a balanced layout adds at most one run.
+    bounds = {"contiguous": 1, "sizes": 1, "zigzag": 2, "balanced": 1 + (ranks - 1).bit_length()}
+    kinds = [read_part(part)[1] for part in spec.split(",")]
+    return sum(bounds[kind] for kind in kinds) if all(kind in bounds for kind in kinds) else None

@@ -14,7 +14,6 @@ from seqweave.ops.effects import mark_communicating
 from seqweave.ops.halo_routes import (
     halo_centres,
     halo_positions,
-    own_runs,
     read_request,
     row_routes,
 )
@@ -142,12 +141,6 @@ mark_communicating(halo_op)
 mark_communicating(_halo_backward_op)
 
 
-@torch.library.custom_op("seqweave::run_count", mutates_args=())
-def run_count_op(spec: str, data: list[Tensor], rank: int) -> Tensor:
-    """How many runs of consecutive positions a rank holds."""
-    return integers([len(own_runs(read_layout(spec, data), rank)[0])])
-
-
 @torch.library.custom_op(
     "seqweave::halo_centres", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
@@ -174,5 +167,4 @@ def halo_positions_op(
 
 
 halo_positions_op.register_fake(lambda *a: torch.empty(a[5], dtype=torch.int64, device=a[6]))
-run_count_op.register_fake(lambda *_: torch.empty(1, dtype=torch.int64, device="cpu"))
 halo_centres_op.register_fake(lambda *a: torch.empty(a[4], dtype=torch.int64, device=a[5]))

@@ -143,7 +143,8 @@ def unflatten_owners(flat: Flat, ranks: Ranks) -> Owners:
 def _flatten_part(part: Part) -> Flat:
     if isinstance(part, Layout):
         # The sizes of most kinds follow from the length.
-        sizes = part.sizes if part.spec.startswith(("sizes", "striped")) or "," in part.spec else ()
+        is_uneven = part.spec.startswith(("sizes", "striped")) or {",", "*"} & set(part.spec)
+        sizes = part.sizes if is_uneven else ()
         form = Layout, part.spec, len(sizes), len(part.data)
         return Flat(form, (part.length, *sizes), part.data)
     if not isinstance(part, tuple):

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
-from seqweave.layouts.placements import Placement
+from seqweave.layouts.placements import Placement, read_part
 
 Runs = tuple[tuple[int, int], ...]  # (rank, number of tokens); neighbours differ in rank
 _Pure = TypeVar("_Pure", bound=Callable[..., Any])
@@ -69,6 +69,18 @@ def cyclic(length: int, ranks: int) -> Layout:
     """`Layout.striped` by single tokens, as a kind of its own, so that a graph can cut it."""
     sizes = tuple([(length + ranks - 1 - rank) // ranks for rank in range(ranks)])
     return Layout(length, sizes, "cyclic", (integers([length, ranks]),))
+
+
+def stretched(layout: Layout, more: int, fewer: int) -> Layout | None:
+    """With `more` tokens for every `fewer`. None if those may have several owners."""
+    parts = []
+    for times, kind, detail in map(read_part, layout.spec.split(",")):
+        times, rest = divmod(times * more, fewer)
+        if rest:
+            return None
+        parts.append(f"{times}*" * (times > 1) + kind + f":{detail}" * bool(detail))
+    sizes = tuple([size * more // fewer for size in layout.sizes])
+    return Layout(layout.length * more // fewer, sizes, ",".join(parts), layout.data)
 
 
 def cut_cyclic(start: int, stop: int, ranks: int) -> list[Runs | Layout]:

@@ -213,6 +213,29 @@ class Sharding:
 
     def reshaped(self, before: Sequence[int], after: Sequence[int]) -> Sharding | None:
         """Gives each element the same owner in whole shape `after`."""
+        if found := self._with_same_tokens(before, after):
+            return found
+        if self.runs is None:
+            return self._stretched(before, after)
+        other = runs.reshape(self.runs, self.dim, tuple(before), tuple(after))
+        return None if other is None else self.at(other[0]).over(other[1])
+
+    def _stretched(self, before: Sequence[int], after: Sequence[int]) -> Sharding | None:
+        """For layouts that a graph cannot read: a token is cut into rows, or those are joined."""
+        inner, parts = math.prod(before[self.dim + 1 :]), self.owners.parts
+        for dim in range(len(after)):
+            row = math.prod(after[dim + 1 :])
+            if not (runs.is_static(inner) and runs.is_static(row)):
+                continue
+            new = [runs.stretched(p, int(inner), int(row)) for p in parts if isinstance(p, Layout)]
+            if len(kept := [each for each in new if each is not None]) == len(parts):
+                rows = self.over(*kept)
+                if found := rows._with_same_tokens((*before[: self.dim], rows.length, row), after):
+                    return found
+        return None
+
+    def _with_same_tokens(self, before: Sequence[int], after: Sequence[int]) -> Sharding | None:
+        """If a token's elements stay together. Outer dimensions may fold in or out."""
         inner, parts = math.prod(before[self.dim + 1 :]), self.owners.parts
         dim, size, known = len(after), 1, runs.known
         while dim and not known(size == inner):
@@ -220,7 +243,7 @@ class Sharding:
             size *= after[dim]
         while dim > 1 and known(after[dim - 1] == 1) and self.length != 1:
             dim -= 1
-        if dim:  # a token's elements stay together; outer dimensions may fold in or out
+        if dim:
             dim, length = dim - 1, after[dim - 1]
             if length == self.length:
                 return self.at(dim)
@@ -233,9 +256,7 @@ class Sharding:
                 folded = len(parts) % count == 0 and known(length * times == self.length)
                 if folded and _same_parts(parts[:count] * times, parts):
                     return self.at(dim).over(*parts[:count])
-        own = self.runs
-        found = None if own is None else runs.reshape(own, self.dim, tuple(before), tuple(after))
-        return None if found is None else self.at(found[0]).over(found[1])
+        return None
 
 
 def is_cyclic(part: Part) -> bool:

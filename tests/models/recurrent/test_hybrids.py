@@ -226,8 +226,9 @@ def test_a_recurrence_with_no_rule_gathers_and_names_its_layer(ranks):
 def test_a_block_compiles_whole(name, ranks):
     torch.compiler.reset()
     model, single = pair(name)
-    model.base_model.layers[0].compile(fullgraph=True, backend="eager")
-    assert_same_step(model, single, padded(11) | {"use_cache": False})
+    model.base_model.layers[0].compile(backend="aot_eager")  # which may not read a tensor's value
+    with no_gathers(), torch._dynamo.error_on_graph_break(True):
+        assert_same_step(model, single, padded(11) | {"use_cache": False})
 
 
 @pytest.mark.ranks(3)

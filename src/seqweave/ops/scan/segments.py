@@ -61,14 +61,3 @@ def _cut_run(
             takes=boundaries[first] < begin,
             gives=end < boundaries[last],
         )
-
-
-def most_runs(spec: str, ranks: int) -> int | None:
-    """A bound on a rank's runs from a layout's kinds alone, which is all that the compiler sees.
-
-    None if there is no such bound, or if the ranks share tokens.
-    """
-    # Each halving of the ranks in a balanced layout adds at most one run.
-    bounds = {"contiguous": 1, "sizes": 1, "zigzag": 2, "balanced": 1 + (ranks - 1).bit_length()}
-    kinds = [part.split(":")[0] for part in spec.split(",")]
-    return sum(bounds[kind] for kind in kinds) if all(kind in bounds for kind in kinds) else None

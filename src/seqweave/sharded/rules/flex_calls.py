@@ -6,6 +6,7 @@ rank, it and the `BlockMask` see global positions as they are, and only the head
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,7 @@ def flex_attention(
         return _by_samples(function, tensors, score_mod, block_mask, *rest)
     if not isinstance(query, Sharded) or any(_tokens_dim(each) != 2 for each in tensors):
         return NotImplemented
-    sharding, heads = query.sharding, query.size(1)
+    sharding, heads = query.sharding, operator.index(query.size(1))  # a mod cannot hold a symbol
     own = channel_share(heads, sharding.cp.rank, sharding.cp.size)
     tensors, kept = _to_heads(tensors, heads, sharding), own.stop - own.start
     if not kept:  # more ranks than heads: one of zeros keeps every rank in backward
@@ -86,10 +87,12 @@ def _by_samples(
         return align(value, sharding, function).contiguous() if has_samples else all_gather(value)
 
     def own_scores(score: Tensor, batch: Tensor, *rest: Any) -> Tensor:
-        return score_mod(score, batch + own[0], *rest)
+        return score_mod(score, batch + rest[-1], *rest[:-1])
 
-    mask = *map(part, lists), lambda batch, *rest: mask_mod(batch + own[0], *rest)
-    captures = [tuple(map(all_gather, each)) for each in (scores, masks)]
+    mask = *map(part, lists), lambda batch, *rest: mask_mod(batch + rest[-1], *rest[:-1])
+    # The mods get it as a tensor, since it is a symbol once the batch's size has changed.
+    first = torch.full((), own[0], dtype=torch.int32, device=tensors[0].device)
+    captures = [(*map(all_gather, each), first) for each in (scores, masks)]
     results = function(*map(part, tensors), own_scores, mask, *options, *captures)
     return tuple(from_local(each, sharding) if each.ndim > 2 else each for each in results)
 

@@ -275,7 +275,9 @@ def test_a_length_that_the_backend_fixes_between_its_traces():
 
 
 def by_rows(x):
-    return x.reshape(-1, 4).softmax(1).view(len(x), -1, 8).flip(2).cumsum(2).view(x.shape)
+    rows = x.reshape(-1, 4).softmax(1)
+    torch._dynamo.graph_break()  # so the rows leave one graph, and enter another with x
+    return rows.view(len(x), -1, 8).flip(2).cumsum(2).view(x.shape)
 
 
 @pytest.mark.ranks(3)

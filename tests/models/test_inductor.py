@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import seqweave as sw
+from tests.models.models import twins
 from tests.models.transformers.models import assert_same_step, packed, tiny, tokens
 from tests.sweep import diffusion as sweep
 from tests.zoo import small_language_models
@@ -51,3 +53,21 @@ def test_a_language_model(name, compiled):
     for each in [parallel] if compiled == "whole" else parallel.model.layers:
         each.compile(fullgraph=True)
     assert_same_step(alone, parallel, packed())
+
+
+class FlexAttention(torch.nn.Linear):
+    def forward(self, x):
+        tensors = super().forward(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        out = flex_attention(*tensors, lambda s, b, h, i, j: s * (1 + b) + h * (i - j) / 9)
+        return out.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_flex_attention_by_heads_and_by_samples():
+    torch.compiler.reset()
+    parallel, alone = twins(torch.nn.Sequential(FlexAttention(32, 96)))
+    parallel.compile(fullgraph=True)
+    for batch in 1, 2, 4:
+        x = torch.randn(batch, 21, 32)
+        assert_close(parallel(x), alone(x))

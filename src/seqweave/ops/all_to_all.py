@@ -1,7 +1,7 @@
 """Trade tokens for channels and back, for a kernel that needs all the tokens of a channel.
 
-Tensors are `[batch, channels, tokens]`. Before the trade a rank has all channels of its own tokens,
-and after it all tokens of its share of the channels. Each direction is the other's backward.
+Tensors are `[batch, channels, tokens, ...]`. Before the trade a rank has all channels of its own
+tokens, and after it all tokens of its share of the channels. Each way is the other's backward.
 """
 
 from __future__ import annotations
@@ -70,7 +70,9 @@ def all_to_all_op(
         "need for gradients (requires_grad)": gradients,
         "direction": "to channels" if to_channels else "to tokens",
         "layout": describe_layout(layout),
-        "tensors": [(t.size(0), n, t.dtype) for t, n in zip(tensors, channels, strict=True)],
+        "tensors": [
+            (t.size(0), n, *t.shape[3:], t.dtype) for t, n in zip(tensors, channels, strict=True)
+        ],
         "device": tensors[0].device.type,
     }
     try:
@@ -137,7 +139,10 @@ def _results(
         if to_channels
         else [(n, size) for n in channels]
     )
-    return [t.new_empty(t.size(0), *shape) for t, shape in zip(tensors, shapes, strict=True)]
+    return [
+        t.new_empty(t.size(0), *shape, *t.shape[3:])
+        for t, shape in zip(tensors, shapes, strict=True)
+    ]
 
 
 @all_to_all_op.register_fake

@@ -128,7 +128,13 @@ _build_op.register_fake(lambda handle, example, shape: example.new_empty(shape))
 
 def flatten_owners(owners: Owners) -> Flat:
     if "flat" not in vars(owners):
-        parts = [_flatten_part(each) for each in owners.parts]
+        parts: list[Flat] = []
+        seen: dict[Any, int] = {}
+        for index, each in enumerate(owners.parts):
+            # A graph cannot compare two layouts, so it is told which are the same.
+            key = (each.spec, *map(id, each.data)) if isinstance(each, Layout) else index
+            first = seen.setdefault(key, index)
+            parts.append(_flatten_part(each) if first == index else Flat((first,), (), ()))
         numbers = tuple(each for part in parts for each in part.numbers)
         tensors = tuple(each for part in parts for each in part.tensors)
         vars(owners)["flat"] = Flat(tuple(part.form for part in parts), numbers, tensors)
@@ -137,7 +143,13 @@ def flatten_owners(owners: Owners) -> Flat:
 
 def unflatten_owners(flat: Flat, ranks: Ranks) -> Owners:
     numbers, tensors = iter(flat.numbers), iter(flat.tensors)
-    return ranks.owners(*[_unflatten_part(each, numbers, tensors, ranks) for each in flat.form])
+    parts: list[Part] = []
+    for form in flat.form:
+        is_repeat = type(form[0]) is int
+        parts.append(
+            parts[form[0]] if is_repeat else _unflatten_part(form, numbers, tensors, ranks)
+        )
+    return ranks.owners(*parts)
 
 
 def _flatten_part(part: Part) -> Flat:

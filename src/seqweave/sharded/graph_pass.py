@@ -217,6 +217,9 @@ class _Partition:
 
     def compile(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         leaves, self.inputs.leaves = [*self.inputs.leaves, *self._handles()], []
+        for index, (_, of_owners, field, _) in enumerate(self.inputs.reads):
+            if of_owners and field == 2:  # or only some traces would see that two are one tensor
+                leaves[index] = leaves[index].detach()
         count = self._count_outputs(leaves)
 
         def on_shards(*leaves: Any) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ rank, it and the `BlockMask` see global positions as they are, and only the head
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from seqweave.ops.all_to_all import channel_share, trade
 from seqweave.sharded.redistribute import align, all_gather, full_tensors
 from seqweave.sharded.rulebook import Function, collective, decomposition
 from seqweave.sharded.rules.stretches import spans
+from seqweave.sharded.runs import is_static
 from seqweave.sharded.sharding import Sharding
 from seqweave.sharded.tensor import Sharded, from_local, to_local
 
@@ -44,7 +44,7 @@ def flex_attention(
         return _by_samples(function, tensors, score_mod, block_mask, *rest)
     if not isinstance(query, Sharded) or any(_tokens_dim(each) != 2 for each in tensors):
         return NotImplemented
-    sharding, heads = query.sharding, operator.index(query.size(1))  # a mod cannot hold a symbol
+    sharding, heads = query.sharding, query.size(1)
     own = channel_share(heads, sharding.cp.rank, sharding.cp.size)
     tensors, kept = _to_heads(tensors, heads, sharding), own.stop - own.start
     if not kept:  # more ranks than heads: one of zeros keeps every rank in backward
@@ -54,23 +54,22 @@ def flex_attention(
         )
     *lists, mask_mod = block_mask
 
-    def own_scores(score: Tensor, batch: Tensor, head: Tensor, *rest: Any) -> Tensor:
-        return score_mod(score, batch, head + own.start, *rest)
-
-    def own_mask(batch: Tensor, head: Tensor, *rest: Any) -> Tensor:
-        return mask_mod(batch, head + own.start, *rest)
-
     def own_lists(value: Any) -> Any:
         per_head = isinstance(value, Tensor) and value.ndim > 2 and value.size(1) > 1
         return all_gather(value)[:, own].contiguous() if per_head else all_gather(value)
 
-    # A closure that indexes a sharded tensor by position needs all of it.
-    captures = [tuple(map(all_gather, each)) for each in (score_captures, mask_captures)]
-    mask = *map(own_lists, lists), own_mask
-    results = function(*tensors, own_scores, mask, scale, kernel_options, *captures)
-    return tuple(
-        _to_tokens(each[:, :kept], heads, sharding) if each.ndim > 2 else each for each in results
-    )
+    score_mod, scores = _shifted(score_mod, score_captures, 2, own.start)
+    mask_mod, masks = _shifted(mask_mod, mask_captures, 1, own.start)
+    mask = *map(own_lists, lists), mask_mod
+    out, *statistics = function(*tensors, score_mod, mask, scale, kernel_options, scores, masks)
+    results = [_to_tokens(out[:, :kept], heads, sharding)]
+    for each, option in zip(statistics, ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX"), strict=False):
+        if kernel_options.get(option, True):
+            results.append(_to_tokens(each[:, :kept], heads, sharding))
+        else:  # the kernel has not written it, and nothing reads it
+            unread = query.local.new_empty(query.local.shape[:-1], dtype=each.dtype)
+            results.append(from_local(unread, sharding))
+    return tuple(results)
 
 
 def _by_samples(
@@ -84,17 +83,28 @@ def _by_samples(
 
     def part(value: Any) -> Any:
         has_samples = isinstance(value, Tensor) and value.ndim > 2 and len(value) == sharding.length
-        return align(value, sharding, function).contiguous() if has_samples else all_gather(value)
+        return align(value, sharding, function) if has_samples else all_gather(value)
 
-    def own_scores(score: Tensor, batch: Tensor, *rest: Any) -> Tensor:
-        return score_mod(score, batch + rest[-1], *rest[:-1])
-
-    mask = *map(part, lists), lambda batch, *rest: mask_mod(batch + rest[-1], *rest[:-1])
-    # The mods get it as a tensor, since it is a symbol once the batch's size has changed.
-    first = torch.full((), own[0], dtype=torch.int32, device=tensors[0].device)
-    captures = [(*map(all_gather, each), first) for each in (scores, masks)]
-    results = function(*map(part, tensors), own_scores, mask, *options, *captures)
+    score_mod, scores = _shifted(score_mod, scores, 1, own[0])
+    mask_mod, masks = _shifted(mask_mod, masks, 0, own[0])
+    lists = [part(each).contiguous() if isinstance(each, Tensor) else each for each in lists]
+    results = function(*map(part, tensors), score_mod, (*lists, mask_mod), *options, scores, masks)
     return tuple(from_local(each, sharding) if each.ndim > 2 else each for each in results)
+
+
+def _shifted(
+    mod: Function, captures: Sequence[Any], place: int, start: int
+) -> tuple[Function, tuple[Any, ...]]:
+    """A mod whose argument at `place` counts from `start`, and what it captures."""
+    is_symbol = not is_static(start)  # which a mod may be given, but may not hold
+
+    def shifted(*given: Any) -> Tensor:
+        *args, first = given if is_symbol else (*given, int(start))
+        args[place] = args[place] + first
+        return mod(*args)
+
+    # A mod that indexes a sharded tensor by position needs all of it.
+    return shifted, (*map(all_gather, captures), *[start] * is_symbol)
 
 
 @decomposition("torch:flex_attention")
@@ -187,17 +197,12 @@ def _to_heads(tensors: list[Tensor], heads: int, queries: Sharding) -> list[Tens
 
 
 def _to_tokens(tensor: Tensor, heads: int, sharding: Sharding) -> Tensor:
-    (shard,) = _trade([tensor if tensor.ndim == 4 else tensor[..., None]], [heads], sharding, False)
-    return from_local(shard if tensor.ndim == 4 else shard[..., 0], sharding)
+    (shard,) = _trade([tensor], [heads], sharding, False)
+    return from_local(shard, sharding)
 
 
 def _trade(
     tensors: list[Tensor], heads: list[int], sharding: Sharding, to_heads: bool
 ) -> list[Tensor]:
-    """Of `[batch, heads, tokens, size]` tensors."""
-    cp, flat = sharding.cp, [each.movedim(3, 1).flatten(0, 1) for each in tensors]
-    traded = trade(flat, heads, cp._handle, cp.rank, sharding.layout, to_heads)
-    return [
-        new.unflatten(0, (old.size(0), old.size(3))).movedim(1, 3).contiguous()
-        for new, old in zip(traded, tensors, strict=True)
-    ]
+    """The kernel must get these as they are: Inductor's for the CPU misreads a transposed copy."""
+    return trade(tensors, heads, sharding.cp._handle, sharding.cp.rank, sharding.layout, to_heads)

@@ -55,6 +55,14 @@ def test_deepseek_s_indexer_builds_nothing_of_length_by_length(batch):
     assert alone.found and not parallel.found
 
 
+@pytest.mark.ranks(3)
+def test_deepseek_v4_stays_on_shards():
+    model = small_language_models.build("DeepseekV4ForCausalLM")
+    inputs = small_language_models.inputs(model, LENGTH)
+    del inputs["labels"]
+    assert not (gathers := check(model, **inputs, share=None)), gathers
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "settings"),

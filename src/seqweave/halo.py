@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seqweave import limits
+from seqweave import _torch, limits
 from seqweave.context import ContextParallel
 from seqweave.encoding import integers
 from seqweave.layouts.layout import Layout
@@ -103,7 +103,9 @@ def widened_positions(
 def _most_runs(layout: Layout, rank: int) -> int:
     """The compiler needs this beforehand, and sees only a layout's spec and sizes."""
     if not torch.compiler.is_compiling():
-        return max(len(own_runs(layout.placement(), rank)[0]), 1)
+        # This is cached, and a checkpoint's replay must not see fewer operations than its forward.
+        with _torch.dispatch.without_dispatch_modes():
+            return max(len(own_runs(layout.placement(), rank)[0]), 1)
     total = 0
     for part in layout.spec.split(","):
         _, kind, block = read_part(part)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqweave as sw
 from seqweave.halo import fetch_index, fetch_ranges, widen, widened_positions
@@ -119,3 +120,19 @@ def test_it_compiles_whole():
         torch.compiler.reset()
         compiled = torch.compile(convolve(cp, layout, 2, 1), backend="aot_eager", fullgraph=True)
         check_convolution(cp, layout, 2, 1, compiled)
+
+
+@pytest.mark.ranks(3)
+def test_a_checkpoints_replay_sees_the_operations_of_the_first_call():
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls[-1].append(op)
+            return op(*args, **kwargs or {})
+
+    cp, layout, calls = sw.ContextParallel(), Layout.striped(47, 3, 5), []  # no other test's
+    shard = cp.shard(torch.randn(1, 47, 2), layout)
+    for _ in range(2):
+        calls.append([])
+        with Operations():
+            sw.halo(lambda x: x[:, 1:], shard, cp=cp, layout=layout, after=1)
+    assert calls[0] and calls[0] == calls[1]
